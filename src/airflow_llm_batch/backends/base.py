@@ -1,0 +1,156 @@
+"""What the steps need from a back end. Only a back end's constructor is public; these methods are not.
+
+A back end is a frozen dataclass that a DAG file builds at parse time, so its module imports nothing heavy at the top.
+"""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from airflow_llm_batch.domain.checks import Check
+from airflow_llm_batch.domain.connections import AwsAccess, Connections
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.domain.jobs import Capacity, JobStatus, ShardFile, Target
+from airflow_llm_batch.domain.prices import Price
+from airflow_llm_batch.domain.replies import Reply
+from airflow_llm_batch.domain.requests import Recipe
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Encoder = Callable[["pa.RecordBatch"], "pa.Array"]
+"""Turns `REQUESTS` rows into a large_binary array of JSON lines, each ending in a newline."""
+
+
+class Engine(Protocol):
+    """Answers requests now. The shared runner calls it from up to `concurrency` threads."""
+
+    batch_size: int
+    concurrency: int
+
+    def answer(self, lines: Sequence[bytes]) -> list[Reply]:
+        """One reply for each of up to `batch_size` lines, which this back end's own encoder wrote.
+
+        What is wrong with one line is that line's reply. Raise `BusyError` when told to slow down, `TransientError`
+        when the server cannot be reached or does not reply in time, and `ConfigError` when no line could succeed.
+        """
+
+
+class Jobs(Protocol):
+    """The job service at one target. Any call may raise `TransientError`, or `ConfigError` with a hint."""
+
+    def find(self, shard_uri: str) -> str | None:
+        """The id of this shard's job, found by name. `None` means that the service definitely lists none."""
+
+    def submit(self, shard_uri: str) -> str:
+        """Create this shard's job, and return its id; if the name is taken, return the id of the job that has it.
+
+        `BusyError` and `ConfigError` both promise that this shard has no job. Any doubt is a plain `TransientError`.
+        """
+
+    def status(self, job: str) -> JobStatus: ...
+
+    def harvest(self, job: str, shard_uri: str, files: Sequence[ShardFile]) -> Iterator[pa.RecordBatch]:
+        """Stream what an ended job wrote, as `reply_batch`es of modest size, in any order.
+
+        Records with no output are left out. Output that cannot be fetched is an error, never "no output".
+        """
+
+    def stop(self, job: str) -> None:
+        """Ask the job to stop. A job that has ended is left alone."""
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    model: str
+    _: KW_ONLY
+    parameters: Mapping[str, Any] | None = None
+    revision: str | None = None
+    price: Price | None = None
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        if not isinstance(self.model, str) or not self.model.strip():
+            raise ConfigError(f"{name} needs a model's name as its first argument, not {self.model!r}.")
+        if not isinstance(self.price, Price | None):
+            raise ConfigError(f"{name}(price=) takes a backends.Price, such as Price(input=0.5, output=2.5).")
+        if not isinstance(self.revision, str | None):
+            raise ConfigError(f"{name}(revision=) takes a string, not {self.revision!r}.")
+        try:
+            json.dumps({**(self.parameters or {})}, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{name}(parameters=) must be a dict of plain JSON values: {error}") from None
+
+    def _pin(self, connections: Connections) -> dict[str, Any]:
+        """The constructor arguments that decide what is sent and answered, as JSON, with defaults looked up.
+
+        A run freezes them, and its later steps work with `dataclasses.replace(backend, **pins)`. No secrets.
+        """
+        return {"model": self.model, "parameters": dict(self.parameters or {}), "revision": self.revision}
+
+    def _template_identity(self) -> str | None:
+        """The chat template that the user chose, for the request id: a name, or a custom template's text."""
+        return None
+
+    def _price(self, *, direct: bool) -> Price | None:
+        """What a job, or a direct call, costs. `None` is unknown."""
+        return self.price
+
+    def _access(self) -> AwsAccess:
+        """The AWS credentials for this back end, and by default for the store."""
+        return AwsAccess()
+
+    def _diagnose(self, connections: Connections, store: str) -> list[Check]:
+        """Free checks of the set-up, for `llm-batch doctor`."""
+        return []
+
+    @abstractmethod
+    def _check(self, recipe: Recipe, store: str, *, documents: bool) -> None:
+        """Refuse, with a `ConfigError`, an output, prompt or store that cannot work here. Called once pinned."""
+
+    @abstractmethod
+    def _capacity(self) -> Capacity: ...
+
+    @abstractmethod
+    def _encoder(self, recipe: Recipe) -> Encoder: ...
+
+    @abstractmethod
+    def _engine(self, recipe: Recipe, connections: Connections) -> AbstractContextManager[Engine] | None:
+        """Direct calls, started on entry. `None` where there are none, so that what fits no job stays `pending`."""
+
+
+@dataclass(frozen=True)
+class DirectBackend(Backend):
+    """A back end with no jobs. Its lines are `Request`s as JSON: read them with `lines.decode_request`."""
+
+    def _capacity(self) -> Capacity:
+        # A shard is held in memory while it is answered, and written again if that is interrupted.
+        return Capacity(max_records=20_000, max_bytes=32_000_000, max_record_bytes=32_000_000)
+
+    def _encoder(self, recipe: Recipe) -> Encoder:
+        from airflow_llm_batch.backends.lines import encode_requests
+
+        return encode_requests
+
+    @abstractmethod
+    def _engine(self, recipe: Recipe, connections: Connections) -> AbstractContextManager[Engine]: ...
+
+
+@dataclass(frozen=True)
+class JobBackend(Backend):
+    """A back end that reads shards from S3 and writes its output there."""
+
+    @abstractmethod
+    def _target(self, recipe: Recipe, connections: Connections) -> Target:
+        """Where jobs would run now, with the account and Region looked up."""
+
+    def _jobs(self, target: Target, connections: Connections) -> Jobs:
+        """The service at `target`, which may be another run's. Override this to add what a target cannot record."""
+        from airflow_llm_batch.backends.registry import connect
+
+        return connect(target, connections, self._access())

@@ -1,0 +1,82 @@
+"""Requests as JSON lines, a column at a time."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_llm_batch.backends.base import Encoder
+from airflow_llm_batch.domain.requests import Request, with_documents
+
+RECORD_ID_LENGTH = 11
+
+decode_request = msgspec.json.Decoder(Request).decode
+_HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+
+
+def record_id(record: int) -> str:
+    """The record's number as the 11 letters and digits that every service accepts. `int(id, 16)` undoes it."""
+    return f"{record:0{RECORD_ID_LENGTH}x}"
+
+
+def encode_requests(requests: pa.RecordBatch) -> pa.Array:
+    """Each row as a `Request`."""
+    documents = requests["documents"].cast(pa.large_binary()).fill_null(b"[]")
+    return _join([b'{"text":"', _escape(requests["text"]), b'","documents":', documents, b"}\n"])
+
+
+def row_encoder(build: Callable[[str, str], Any]) -> Encoder:
+    """Encode `build(record_id, text)` for each row. Documents are already part of the text."""
+
+    def encode(requests: pa.RecordBatch) -> pa.Array:
+        rows = zip(requests["record"].to_pylist(), _texts(requests).to_pylist(), strict=True)
+        lines = [msgspec.json.encode(build(record_id(record), text)) + b"\n" for record, text in rows]
+        return pa.array(lines, pa.large_binary())
+
+    return encode
+
+
+def column_encoder(build: Callable[[str, str], Any]) -> Encoder:
+    """A fast `row_encoder` for a `build` that only places its arguments in strings and never looks at them."""
+    record_mark, text_mark = secrets.token_hex(16), secrets.token_hex(16)
+    line = msgspec.json.encode(build(record_mark, text_mark)) + b"\n"
+    parts = re.split(f"({record_mark}|{text_mark})".encode(), line)
+
+    def encode(requests: pa.RecordBatch) -> pa.Array:
+        columns = {record_mark.encode(): _record_ids(requests["record"]), text_mark.encode(): _escape(_texts(requests))}
+        return _join([columns.get(part, part) for part in parts])
+
+    return encode
+
+
+def _texts(requests: pa.RecordBatch) -> pa.Array:
+    if requests["documents"].null_count == len(requests):
+        return requests["text"]
+    rows = zip(requests["text"].to_pylist(), requests["documents"].to_pylist(), strict=True)
+    texts = [with_documents(text, msgspec.json.decode(documents or "[]")) for text, documents in rows]
+    return pa.array(texts, pa.large_string())
+
+
+def _record_ids(records: pa.Array) -> pa.Array:
+    shifts = np.arange(4 * (RECORD_ID_LENGTH - 1), -1, -4)
+    digits = _HEX_DIGITS[(records.to_numpy()[:, None] >> shifts) & 15]
+    ids = pa.FixedSizeBinaryArray.from_buffers(pa.binary(RECORD_ID_LENGTH), len(records), [None, pa.py_buffer(digits)])
+    return ids.cast(pa.large_binary())
+
+
+def _escape(texts: pa.Array) -> pa.Array:
+    """The inside of each text's JSON string."""
+    return pa.array([msgspec.json.encode(text)[1:-1] for text in texts.to_pylist()], pa.large_binary())
+
+
+def _join(parts: list[bytes | pa.Array]) -> pa.Array:
+    binary = pa.large_binary()
+    columns = [pa.scalar(part, binary) if isinstance(part, bytes) else part for part in parts]
+    return pc.binary_join_element_wise(*columns, pa.scalar(b"", binary))

@@ -1,0 +1,14 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+from tests.support.machine import LOOPBACK_ONLY
+
+for name in [name for name in os.environ if name.startswith(("AWS_", "AIRFLOW"))]:
+    del os.environ[name]
+os.environ.update(LOOPBACK_ONLY)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
