@@ -68,7 +68,8 @@ def answer_all(
                 over = pool.wait()
             except BaseException as interruption:
                 pool.stop(interruption)
-                over = True
+                yield pool.collect()
+                raise
             yield pool.collect()
         if pool.error is not None:
             raise pool.error
@@ -192,10 +193,8 @@ class _Pool(Generic[K]):
 
     def _take_due(self, now: float) -> list[_Item[K]]:
         due = [item for item in self._waiting if item.not_before <= now]
-        if due and due[0].alone:
-            batch = due[:1]
-        else:
-            batch = [item for item in due if not item.alone][: self._engine.batch_size]
+        together = [item for item in due if not item.alone][: self._engine.batch_size]
+        batch = due[:1] if due and due[0].alone else together
         for item in batch:
             self._waiting.remove(item)
         return batch
