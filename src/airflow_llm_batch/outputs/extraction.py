@@ -1,0 +1,46 @@
+"""Finding the JSON objects in a reply, in time linear in its length. Nothing is ever repaired."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+MAX_DEPTH = 100
+
+# A brace in prose opens nothing, but one before a bare or single-quoted key does: what it holds is not the answer.
+_OPENING = re.compile(r"""(?:\[\s*+)?\{\s*+(?:["'}]|\w++\s*+:|/[/*])""")
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+
+
+class Invalid(ValueError):
+    """Why a reply is not a usable answer. It ends as that row's `llm_error`."""
+
+
+def without_reasoning(text: str) -> str:
+    """The reply after the `<think>` block with which reasoning models begin."""
+    if not text.lstrip().startswith("<think>"):
+        return text
+    return text.partition("</think>")[2]
+
+
+def json_spans(text: str) -> Iterator[str]:
+    """Each outermost stretch of text that is bracketed like a JSON object, or like a list of them."""
+    position = 0
+    while opening := _OPENING.search(text, position):
+        position = _end_of_span(text, opening.start())
+        yield text[opening.start() : position]
+
+
+def _end_of_span(text: str, start: int) -> int:
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        mark = text[token.start()]
+        if mark in "[{":
+            depth += 1
+            if depth > MAX_DEPTH:
+                raise Invalid(f"The JSON is nested more than {MAX_DEPTH} levels deep.")
+        elif mark in "]}":
+            depth -= 1
+            if depth == 0:
+                return token.end()
+    raise Invalid("The JSON is never closed.")

@@ -1,0 +1,84 @@
+"""Pydantic models: the schema that one stands for, and its instances as plain values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
+from typing import Any
+
+from pydantic import AliasChoices, AliasPath, BaseModel, PydanticUndefinedAnnotation, PydanticUserError, RootModel
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema, to_jsonable_python
+
+from airflow_llm_batch.domain.errors import ConfigError
+
+_BOUNDS = {
+    "ge": "minimum",
+    "gt": "exclusiveMinimum",
+    "le": "maximum",
+    "lt": "exclusiveMaximum",
+    "multiple_of": "multipleOf",
+}
+
+
+class _Generator(GenerateJsonSchema):
+    def decimal_schema(self, schema: core_schema.DecimalSchema) -> dict[str, Any]:
+        # Pydantic's own is "a number or a string", with a pattern that differs from release to release.
+        written: Mapping[str, Any] = schema
+        step = {"multipleOf": float(f"1e-{schema['decimal_places']}")} if "decimal_places" in schema else {}
+        bounds = {keyword: float(written[name]) for name, keyword in _BOUNDS.items() if name in written}
+        return {"type": "number", "format": "decimal", **step, **bounds}
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> dict[str, Any]:
+        # A model is not told the defaults, so one that JSON cannot hold is no obstacle.
+        return self.generate_inner(schema["schema"])
+
+
+def schema_of(model: Any) -> dict[str, Any]:
+    try:
+        return dict(model.model_json_schema(schema_generator=_Generator))
+    except (PydanticUserError, PydanticUndefinedAnnotation, AttributeError) as error:
+        raise ConfigError(f"The output model {model.__name__} has no JSON Schema: {error}") from error
+
+
+@lru_cache(maxsize=256)
+def attributes(model: Any) -> dict[str, str]:
+    """The attribute behind each property of the model's schema."""
+    fields = getattr(model, "__pydantic_fields__", None) or getattr(model, "model_fields", None)
+    if fields is None:
+        return (
+            {field.name: field.name for field in dataclasses.fields(model)} if dataclasses.is_dataclass(model) else {}
+        )
+    by_alias = getattr(model, "model_config", {}).get("validate_by_alias", True)
+    return {(by_alias and _alias(field.validation_alias)) or name: name for name, field in fields.items()}
+
+
+def _alias(alias: str | AliasPath | AliasChoices | None) -> str | None:
+    if isinstance(alias, AliasChoices):
+        return next((str(path[0]) for path in alias.convert_to_aliases() if len(path) == 1), None)
+    return alias if isinstance(alias, str) else None
+
+
+def plain(value: Any) -> Any:
+    """A validated value in the shape of its schema. `model_dump` would follow serializers and their aliases."""
+    if isinstance(value, Enum):
+        return plain(value.value)
+    if value is None or isinstance(value, str | int | float | Decimal | date | time):
+        return value
+    if isinstance(value, list | tuple | deque):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=repr)
+    if isinstance(value, Mapping):
+        return {str(plain(name)): plain(item) for name, item in value.items()}
+    if isinstance(value, RootModel):
+        return plain(value.root)
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+        fields = {name: getattr(value, attribute) for name, attribute in attributes(value.__class__).items()}
+        return plain(fields | (getattr(value, "model_extra", None) or {}))
+    return to_jsonable_python(value)

@@ -1,0 +1,157 @@
+"""Replies that should each hold one JSON object, as one typed column per field."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import jsonschema_rs
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pydantic
+
+from airflow_llm_batch.outputs.extraction import MAX_DEPTH, Invalid, json_spans, without_reasoning
+from airflow_llm_batch.outputs.fields import JSON_TEXT, FieldType, field_type
+from airflow_llm_batch.outputs.models import attributes, plain
+
+MAX_OBJECTS = 100
+
+
+class ObjectReader:
+    """Validates against the user's Pydantic model if there is one, and against the schema otherwise."""
+
+    def __init__(self, schema: dict[str, Any], model: Any = None) -> None:
+        self._model = model
+        self._fields = {name: field_type(part) for name, part in schema.get("properties", {}).items()}
+        self._getters = {name: self._getter(name) for name in self._fields}
+        if not self._fields:
+            self._fields, self._getters = {"answer": JSON_TEXT}, {"answer": lambda whole: whole}
+        self.schema = pa.schema([(name, field.arrow) for name, field in self._fields.items()])
+
+        # These formats demand an offset, which models often leave out. The column's type checks them instead.
+        lenient = dict.fromkeys(("date-time", "time"), bool)
+        self._validator = jsonschema_rs.Draft202012Validator(schema, validate_formats=True, formats=dict(lenient))
+        self._has_decimals = any("decimal128" in str(field.type) for field in self.schema)
+        # Models often put a real line break inside a string. That has one meaning only.
+        self._decoder = json.JSONDecoder(strict=False, parse_float=_exact if self._has_decimals else None)
+        self._read_clean = self._clean_reader()
+
+    def read(self, texts: list[str]) -> tuple[list[pa.Array], dict[int, str]]:
+        """The columns, and what is wrong with each row that has no answer. Such a row's values mean nothing."""
+        objects: list[Any] = []
+        errors: dict[int, str] = {}
+        read_clean = self._read_clean
+        for text in texts:
+            found = None
+            if read_clean and (len(text) <= 2 * MAX_DEPTH or text.count("{") + text.count("[") <= MAX_DEPTH):
+                try:  # noqa: SIM105 (`suppress` would double the time of a clean row)
+                    found = read_clean(text)
+                except Exception:
+                    pass
+            if found is None:
+                try:
+                    found = self._search(text)
+                except Invalid as error:
+                    errors[len(objects)] = str(error)
+            objects.append(found)
+        return [self._column(name, objects, errors) for name in self._fields], errors
+
+    def _clean_reader(self) -> Callable[[str], Any] | None:
+        """The fast path, for a reply that is a valid object and nothing else. Other replies raise or give None."""
+        if self._has_decimals:
+            return None
+        if self._model:
+            validate_json = self._model.__pydantic_validator__.validate_json
+            return lambda text: validate_json(text) if text[0] == "{" else None
+        decode, is_valid = msgspec.json.Decoder().decode, self._validator.is_valid
+        return lambda text: value if is_valid(value := decode(text)) else None
+
+    def _search(self, text: str) -> Any:
+        """The one valid object anywhere in the reply."""
+        spans = dict.fromkeys(json_spans(without_reasoning(text)))
+        if len(spans) > MAX_OBJECTS:
+            raise Invalid(f"The reply holds more than {MAX_OBJECTS} JSON objects.")
+        valid, problem = [], "The reply holds no JSON object."
+        for span in spans:
+            try:
+                valid.append(self._validate(span))
+            except Exception as error:  # A user's validator may raise anything.
+                problem = _explain(error)
+        if not valid:
+            raise Invalid(problem)
+        if any(other != valid[0] for other in valid[1:]):
+            raise Invalid("The reply holds several different answers.")
+        return valid[0]
+
+    def _validate(self, span: str) -> Any:
+        value = self._decoder.decode(span)
+        if isinstance(value, list):
+            if len(value) > 1:
+                raise Invalid(f"The reply is a list of {len(value)} values, not one object.")
+            value = value[0]
+        if self._model:
+            # As JSON, since a strict model takes a date or an enum from JSON only.
+            return self._model.model_validate_json(json.dumps(value, default=str))
+        self._validator.validate(value)
+        return value
+
+    def _getter(self, name: str) -> Callable[[Any], Any]:
+        if not self._model:
+            return methodcaller("get", name)
+        if name in attributes(self._model) and not issubclass(self._model, pydantic.RootModel):
+            return attrgetter(attributes(self._model)[name])
+        return lambda instance: plain(instance).get(name)
+
+    def _column(self, name: str, objects: list[Any], errors: dict[int, str]) -> pa.Array:
+        field, get = self._fields[name], self._getters[name]
+        if field.native:
+            with suppress(Exception):
+                return _native_array(field, [None if found is None else get(found) for found in objects])
+        values: list[Any] = [None] * len(objects)
+        for row, found in enumerate(objects):
+            if found is not None:
+                try:
+                    values[row] = field.value(plain(get(found)) if self._model else get(found))
+                except Exception as error:  # A user's validator may return anything.
+                    errors.setdefault(row, f"{name}: {error}")
+        return pa.array(values, field.arrow)
+
+
+def _native_array(field: FieldType, values: list[Any]) -> pa.Array:
+    """The fast path for a column. It raises if any value needs a closer look."""
+    allowed = (str, type(None)) if field.native is str else ()
+    kinds = set(map(type, values)) - {field.native, type(None), int if field.native is float else None}
+    if not all(issubclass(kind, allowed) for kind in kinds):
+        raise TypeError(kinds)
+    array = pa.array(values, field.arrow)
+    if field.native is float and pc.all(pc.is_finite(array)).as_py() is False:
+        raise ValueError(field)
+    return array
+
+
+def _exact(text: str) -> float | Decimal:
+    """A float, unless that would lose digits."""
+    number = float(text)
+    return number if Decimal(repr(number)) == Decimal(text) else Decimal(text)
+
+
+def _explain(error: Exception) -> str:
+    match error:
+        case pydantic.ValidationError():
+            return "; ".join(_at(item["loc"], item["msg"]) for item in error.errors(include_url=False)[:5])
+        case jsonschema_rs.ValidationError():
+            return _at(error.instance_path, error.message)
+        case json.JSONDecodeError():
+            return f"The JSON is malformed: {error}."
+        case Invalid():
+            return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _at(path: Any, message: str) -> str:
+    return f"{'.'.join(map(str, path))}: {message}" if path else message
