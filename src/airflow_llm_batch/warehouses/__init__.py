@@ -1,0 +1,1 @@
+"""The tables that results are loaded into."""

@@ -1,0 +1,170 @@
+"""A table in a DuckDB file."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from airflow_llm_batch.domain.connections import Connection
+from airflow_llm_batch.domain.errors import ConfigError, WarehouseError
+from airflow_llm_batch.warehouses.arrow_types import is_list, leaves, simplest
+from airflow_llm_batch.warehouses.base import STAGE, Column, Found, Loaded, Warehouse, create_stage, quoted
+from airflow_llm_batch.warehouses.spec import Table, name_parts
+
+log = logging.getLogger(__name__)
+
+LOCK_WAIT_SECONDS = 1800.0
+MEMORY_LIMIT = "512MB"
+
+# The file lock keeps out other processes only.
+_IN_USE: dict[Path, threading.Lock] = defaultdict(threading.Lock)
+
+
+@contextmanager
+def open_duckdb(table: Table, connection: Connection, *, writing: bool) -> Iterator[Warehouse]:
+    path = _path(table, connection)
+    try:
+        with _IN_USE[path], tempfile.TemporaryDirectory(prefix="llm-batch-") as spill:
+            config = {
+                "autoinstall_known_extensions": False,
+                "preserve_insertion_order": False,
+                "temp_directory": spill,
+                "memory_limit": connection.extra.get("memory_limit") or MEMORY_LIMIT,
+                # Each thread needs its share of the memory limit.
+                "threads": connection.extra.get("threads") or 2,
+            }
+            if writing:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            database = _connect(path, config, writing) if writing or path.exists() else duckdb.connect(config=config)
+            with closing(database):
+                yield DuckDB(database, table, path)
+    except duckdb.OutOfMemoryException as error:
+        raise WarehouseError(
+            f'DuckDB ran out of memory. Use a connection with an extra such as {{"memory_limit": "4GB"}}. {error}'
+        ) from error
+    except (duckdb.Error, OSError) as error:
+        raise WarehouseError(f"DuckDB, at {path}: {error}") from error
+
+
+def _path(table: Table, connection: Connection) -> Path:
+    written = str(connection.extra.get("database") or connection.host or ":memory:")
+    has_token = not connection.extra.get("database") and (connection.password or "motherduck_token" in connection.extra)
+    if has_token or written.startswith((":memory:", "md:", "motherduck:")) or "://" in written:
+        raise ConfigError(
+            f"The table {table.name!r} needs a DuckDB file on disk, not memory, MotherDuck or a URL. "
+            "Put the file's path in the connection's host."
+        )
+    return Path(written).expanduser().resolve()
+
+
+def _connect(path: Path, config: dict[str, Any], writing: bool) -> duckdb.DuckDBPyConnection:
+    give_up, waiting = time.monotonic() + LOCK_WAIT_SECONDS, False
+    while True:
+        try:
+            return duckdb.connect(path, read_only=not writing, config=config)
+        except duckdb.ConnectionException:
+            # This process, a notebook say, has the file open with settings of its own. They are shared.
+            return duckdb.connect(path)
+        except duckdb.IOException as error:
+            if "Could not set lock" not in str(error):
+                raise
+            if time.monotonic() >= give_up:
+                raise WarehouseError(
+                    f"Another process has had {path} open for {LOCK_WAIT_SECONDS / 60:.0f} minutes. Close it there, "
+                    f"and run again. {error}"
+                ) from error
+            if not waiting:
+                log.info("Waiting for another process to close %s. %s", path, error)
+            waiting = True
+            time.sleep(0.25)
+
+
+class DuckDB(Warehouse):
+    product = "DuckDB"
+
+    def __init__(self, database: duckdb.DuckDBPyConnection, table: Table, path: Path) -> None:
+        self._database = database
+        self._path = path
+        schema, self._table = name_parts(table.name)
+        self._schema = schema or "main"
+        # With the catalog named, a schema may have the same name as the file.
+        self._catalog = self.run("SELECT current_database()")[0][0]
+        self.target = quoted(self._catalog, self._schema, self._table)
+
+    def run(self, statement: str) -> list[tuple[Any, ...]]:
+        return self._database.execute(statement).fetchall()
+
+    def type_for(self, arrow: pa.DataType) -> str | None:
+        if any(pa.types.is_struct(leaf) or pa.types.is_decimal256(leaf) for leaf in leaves(arrow)):
+            return None
+        try:
+            written = str(self._database.from_arrow(pa.table({"c": pa.nulls(0, arrow)})).types[0])
+            return str(self.run(f"SELECT typeof(CAST(NULL AS {written}))")[0][0])
+        except (duckdb.Error, pa.ArrowException):
+            return None
+
+    def takes(self, found: str, wanted: str, *, is_generated: bool) -> bool:
+        if wanted == "VARCHAR":
+            return found == "UUID" and not is_generated
+        is_vector = wanted == "FLOAT[]" and found.startswith(("FLOAT[", "DOUBLE[")) and found.count("[") == 1
+        return is_vector or (found, wanted) == ("TIMESTAMP_NS", "TIMESTAMP")
+
+    def takes_untyped(self, found: str, arrow: pa.DataType) -> bool:
+        return self._fits(self._database.sqltype(found), arrow)
+
+    def _fits(self, found: Any, arrow: pa.DataType) -> bool:
+        if is_list(arrow) and found.id == "list":
+            return self._fits(found.children[0][1], arrow.value_type)
+        if pa.types.is_struct(arrow) and found.id == "struct":
+            fields = dict(found.children)
+            return all(field.name in fields and self._fits(fields[field.name], field.type) for field in arrow)
+        return bool(pa.types.is_null(arrow) or str(found) == self.type_for(simplest(arrow)))
+
+    def existing(self) -> list[Found]:
+        where = "database_name = $1 AND lower(schema_name) = lower($2) AND lower({}) = lower($3)"
+
+        def about(select: str, name: str = "table_name") -> list[tuple[Any, ...]]:
+            names = [self._catalog, self._schema, self._table]
+            return self._database.execute(f"{select} AND {where.format(name)}", names).fetchall()
+
+        if about("SELECT 1 FROM duckdb_views() WHERE true", "view_name"):
+            raise WarehouseError("It is a view. Name a table.")
+        primary = about(
+            "SELECT unnest(constraint_column_names) FROM duckdb_constraints() WHERE constraint_type = 'PRIMARY KEY'"
+        )
+        return [
+            Found(name, kind, comment, has_default=default is not None, in_primary_key=(name,) in primary)
+            for name, kind, comment, default in about(
+                "SELECT column_name, data_type, comment, column_default FROM duckdb_columns() WHERE true"
+            )
+        ]
+
+    def check_rights(self, columns: Sequence[Column], *, exists: bool) -> None:
+        folder = next(parent for parent in self._path.parents if parent.exists())
+        if not folder.is_dir() or not all(os.access(path, os.W_OK) for path in (folder, self._path) if path.exists()):
+            raise WarehouseError(f"{self._path} cannot be written. Check the path, and this user's rights to {folder}.")
+
+    def begin(self) -> None:
+        self.run("BEGIN")
+
+    def create_schema(self) -> None:
+        self.run(f"CREATE SCHEMA IF NOT EXISTS {quoted(self._catalog, self._schema)}")
+
+    def stage(self, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]) -> Loaded:
+        self.run(create_stage(columns))
+        loaded = Loaded()
+        for batch in batches:
+            self._database.from_arrow(pa.table(batch)).insert_into(STAGE)
+            loaded.rows += len(batch)
+        return loaded

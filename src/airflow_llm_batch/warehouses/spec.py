@@ -1,0 +1,68 @@
+"""What a user passes as `into=`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import KW_ONLY, dataclass, field
+from urllib.parse import quote
+
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.warehouses.uris import parse_uri
+
+_PART = r'"(?:[^"\0]|"")+"|[^."\s\0](?:[^."\0]*[^."\s\0])?'
+_NAME = re.compile(rf"(?:({_PART})\.)?({_PART})")
+_ROLE = re.compile(r"arn:aws[\w-]*:iam::\d{12}:role/[\w+=.@/-]+", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table in DuckDB, Postgres or Redshift, reached through one of `conn_id` and `uri`.
+
+    `name` is `table` or `schema.table`. `uri` is in SQLAlchemy's spelling. `iam_role` is the role with which Redshift
+    reads the store; the cluster's default role is used without it.
+    """
+
+    name: str
+    _: KW_ONLY
+    conn_id: str | None = None
+    uri: str | None = field(default=None, repr=False)
+    iam_role: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or "://" in self.name:
+            raise ConfigError(
+                "A Table's first argument is its name, as in Table('tickets', uri='duckdb:///my.duckdb')."
+            )
+        if "{{" not in self.name and "{%" not in self.name:
+            name_parts(self.name)
+        if bool(self.conn_id) == bool(self.uri):
+            raise ConfigError(f"Table({self.name!r}) needs exactly one of conn_id= and uri=.")
+        if self.uri:
+            parse_uri(self.uri)
+        elif not isinstance(self.conn_id, str) or "://" in self.conn_id:
+            raise ConfigError(f"conn_id= of Table({self.name!r}) names an Airflow connection. Pass a URI as uri=.")
+        if self.iam_role is not None and not all(map(_ROLE.fullmatch, str(self.iam_role).split(","))):
+            raise ConfigError(f"iam_role= must be like arn:aws:iam::123456789012:role/name, not {self.iam_role!r}.")
+
+    @property
+    def asset_uri(self) -> str:
+        """Names this table to Airflow. It holds no secret."""
+        place = [str(self.conn_id)]
+        if self.uri:
+            found = parse_uri(self.uri)
+            place = [found.conn_type, *map(str, filter(None, (found.host, found.port, found.schema)))]
+        return "llm-batch://table/" + "/".join(quote(part, safe="") for part in [*place, self.name])
+
+
+def name_parts(name: str, *, lower: bool = False) -> tuple[str | None, str]:
+    """The schema, if any, and the table. With `lower`, a part outside double quotes is put in lower case."""
+    if not (match := _NAME.fullmatch(name)):
+        raise ConfigError(
+            f"The table name {name!r} must be 'table' or 'schema.table'. Put a part that holds a dot in double quotes. "
+            "The database is named by the connection."
+        )
+
+    def bare(part: str) -> str:
+        return part[1:-1].replace('""', '"') if part.startswith('"') else part.lower() if lower else part
+
+    return match[1] and bare(match[1]), bare(match[2])
