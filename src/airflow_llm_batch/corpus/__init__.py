@@ -1,0 +1,1 @@
+"""Corpora: finding their files, and streaming their rows with every value exact."""

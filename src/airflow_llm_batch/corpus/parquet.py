@@ -1,0 +1,107 @@
+"""Parquet files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from airflow_llm_batch.corpus.files import Source
+from airflow_llm_batch.corpus.names import find_columns
+from airflow_llm_batch.corpus.records import CHUNK_BYTES, CHUNK_ROWS, Piece, Records, Wanted
+from airflow_llm_batch.corpus.types import is_bytes
+from airflow_llm_batch.domain.errors import CorpusError
+from airflow_llm_batch.prompts.values import Column, is_text
+
+PIECE_BYTES = 32 * 2**20
+_FIRST_BATCH_ROWS = 16
+
+
+def split_parquet(source: Source) -> tuple[list[Piece], pa.Schema, int]:
+    """The file's pieces, schema and number of rows, from its footer alone."""
+    with _opened(source) as file:
+        metadata = file.metadata
+        pieces, first, size, rows_before, rows = [], 0, 0, 0, 0
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            if number > first and size + group.total_byte_size > PIECE_BYTES:
+                pieces.append(Piece(source.uri, "parquet", size, (first, number), rows_before))
+                first, size, rows_before = number, 0, rows
+            size += group.total_byte_size
+            rows += group.num_rows
+        pieces.append(Piece(source.uri, "parquet", size, (first, metadata.num_row_groups), rows_before))
+        return pieces, file.schema_arrow, rows
+
+
+def read_parquet(source: Source, piece: Piece, wanted: Wanted) -> Iterator[Records]:
+    with _opened(source) as file:
+        known = file.schema_arrow.names
+        spelled = {name: known[n] for name, n in find_columns(wanted.names, known, source.uri).items()}
+        groups = range(*piece.row_groups or (file.num_row_groups,))
+        done = 0
+        for table in _tables(file, groups, list(dict.fromkeys(spelled.values())), wanted.most):
+            first = piece.rows_before + done + 1
+            records = Records({}, known, range(first, first + len(table)))
+            for name, column in spelled.items():
+                chunks = table[column]
+                array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+                records.columns[name], repaired = _as_text(array)
+                records.repaired += repaired
+            yield records
+            done += len(table)
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[pq.ParquetFile]:
+    try:
+        # Spark's INT96 timestamps reach the year 9999, which would silently wrap around in nanoseconds.
+        yield pq.ParquetFile(source, pre_buffer=False, buffer_size=4 * 2**20, coerce_int96_timestamp_unit="us")
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise CorpusError(
+            f"{source.uri} cannot be read as Parquet ({str(error).strip()[:300]}). If it is cut short, write or copy "
+            "it again; if it is in another format, pass Corpus(format=)."
+        ) from error
+
+
+def _tables(file: pq.ParquetFile, groups: range, columns: list[str], most: int) -> Iterator[pa.Table]:
+    """At least one table. The footer gives only encoded sizes, so batches start small and follow what they weigh."""
+    held: list[pa.RecordBatch] = []
+    rows = size = 0
+    started = False
+    for batch in file.iter_batches(_FIRST_BATCH_ROWS, groups, columns, use_threads=False) if groups else ():
+        held.append(batch.slice(0, min(most, len(batch))))
+        most, rows, size = most - len(held[-1]), rows + len(batch), size + batch.nbytes
+        if not most:
+            break
+        if size >= CHUNK_BYTES * 0.75 or rows >= CHUNK_ROWS:
+            yield pa.Table.from_batches(held)
+            held, rows, size, started = [], 0, 0, True
+        fitting = (CHUNK_BYTES - size) * len(batch) // max(batch.nbytes, 1)
+        file.reader.set_batch_size(max(1, min(fitting, 16 * len(batch), CHUNK_ROWS - rows)))
+    if held:
+        yield pa.Table.from_batches(held)
+    elif not started:
+        yield pa.Table.from_batches([], pa.schema(map(file.schema_arrow.field, columns)))
+
+
+def _as_text(array: pa.Array) -> tuple[Column, int]:
+    """Older writers store text as plain binary, and none checks that text is UTF-8. Also gives the values repaired."""
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    declared = is_text(array.type)
+    if not declared and not is_bytes(array.type):
+        return array, 0
+    raw = array.cast(pa.large_binary())
+    try:
+        text = raw.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        if not declared:
+            return array, 0
+        values = raw.to_pylist()
+        texts = [value if value is None else value.decode(errors="replace") for value in values]
+        changed = sum(text is not None and text.encode() != value for text, value in zip(texts, values, strict=True))
+        return pa.array(texts, pa.large_string()), changed
+    return (text if declared or not pc.any(pc.match_substring(raw, "\0")).as_py() else array), 0

@@ -1,0 +1,212 @@
+"""Surveying a corpus once, and then streaming any part of it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_llm_batch.corpus.delimited import csv_header, read_csv
+from airflow_llm_batch.corpus.files import Files, Source, named_format, partitions
+from airflow_llm_batch.corpus.frames import frame_columns, read_frame
+from airflow_llm_batch.corpus.inference import to_array
+from airflow_llm_batch.corpus.jsonl import read_jsonl
+from airflow_llm_batch.corpus.names import find_columns, missing_column
+from airflow_llm_batch.corpus.parquet import read_parquet, split_parquet
+from airflow_llm_batch.corpus.records import Piece, Records, Reject, Wanted
+from airflow_llm_batch.corpus.spec import FORMATS, ROW_KEY, Corpus
+from airflow_llm_batch.corpus.text import repair, utf8_blocks
+from airflow_llm_batch.corpus.types import kept_table, storable
+from airflow_llm_batch.domain.connections import Connections
+from airflow_llm_batch.domain.errors import CorpusError
+from airflow_llm_batch.prompts.values import Column, NoText
+
+__all__ = ["Chunk", "Piece", "Reject", "Survey", "missing_column", "read", "survey"]
+
+_SAMPLED_FILES = 32
+_SAMPLED_ROWS = 5000
+_MAX_KNOWN_COLUMNS = 2000
+
+
+class Survey(msgspec.Struct, frozen=True):
+    pieces: list[Piece]
+    columns: list[str]
+    """The names seen so far. Later lines of a JSONL file may bring more."""
+    optional: list[str] = []
+
+
+@dataclass(frozen=True)
+class Chunk:
+    kept: pa.Table
+    """The key columns, then the kept ones."""
+    fields: dict[str, Column]
+    """The prompt's columns that these rows have."""
+    rejects: list[Reject]
+    repaired: int
+    """The values in which a lone surrogate or a bad byte became U+FFFD."""
+    present: set[str]
+    """The key, kept and prompt columns that these rows have."""
+    locate: Callable[[int], str]
+    """The file and line of a row of `kept`."""
+
+
+@dataclass(frozen=True)
+class _Look:
+    """What the start of one file shows."""
+
+    pieces: list[Piece]
+    columns: Sequence[str]
+    complete: bool = True
+    empty: bool = False
+
+
+def survey(corpus: Corpus, fields: Sequence[str], connections: Connections, optional: Sequence[str] = ()) -> Survey:
+    """List the corpus's files, and refuse whatever can be known to be wrong without reading them through."""
+    wanted = _wanted(corpus, fields, optional)
+    if corpus._frame is not None:
+        looks = [_Look([Piece("frame", "frame", len(corpus._frame))], frame_columns(corpus._frame))]
+    else:
+        files = Files(corpus, connections)
+        with ThreadPoolExecutor(8) as pool:
+            listed = enumerate(files.list().items())
+            looks = list(pool.map(lambda n: _look(files, *n[1], corpus, wanted, n[0] < _SAMPLED_FILES), listed))
+    columns: dict[str, None] = {}
+    found: set[str] = set()
+    for look in looks:
+        names = [*look.columns, *partitions(look.pieces[0].uri)]
+        columns.update(dict.fromkeys(names))
+        found.update(_present(wanted.names, look))
+    if all(look.complete for look in looks) and any(look.columns for look in looks):
+        for name in wanted.required:
+            if name not in found:
+                raise _missing(name, list(columns), looks[0].pieces[0], "The corpus")
+    for look in looks:
+        if corpus.key is not None and look.complete and not look.empty:
+            for name in sorted(set(corpus.keys) - _present(corpus.keys, look)):
+                raise _missing(name, look.columns, look.pieces[0], look.pieces[0].uri)
+    pieces = [piece for look in looks for piece in look.pieces]
+    return Survey(pieces, list(columns)[:_MAX_KNOWN_COLUMNS], list(optional))
+
+
+def read(
+    corpus: Corpus, survey: Survey, pieces: Sequence[Piece], fields: Sequence[str], connections: Connections
+) -> Iterator[Chunk]:
+    """The rows of these pieces, in order, with the survey's optional columns. A file with none gives an empty chunk."""
+    wanted = _wanted(corpus, fields, survey.optional)
+    files = Files(corpus, connections) if corpus._frame is None else None
+    for piece in pieces:
+        for records in _records(files, piece, corpus, wanted):
+            yield _chunk(records, piece, corpus, wanted, [*fields, *survey.optional])
+            wanted = replace(wanted, most=wanted.most - len(records.numbers) - len(records.rejects))
+        if not wanted.most:
+            return
+
+
+def _wanted(corpus: Corpus, fields: Sequence[str], optional: Sequence[str]) -> Wanted:
+    keep = [name for name in corpus.keep if name not in corpus.keys]
+    required = tuple(dict.fromkeys([*(() if corpus.key is None else corpus.keys), *keep, *fields]))
+    return Wanted(tuple(dict.fromkeys([*required, *optional])), required, corpus.limit or sys.maxsize)
+
+
+def _present(names: Sequence[str], look: _Look) -> set[str]:
+    uri = look.pieces[0].uri
+    return {*find_columns(names, look.columns, uri), *find_columns(names, list(partitions(uri)), uri)}
+
+
+def _missing(name: str, known: Sequence[str], piece: Piece, where: str) -> CorpusError:
+    error = missing_column(name, known, where)
+    if piece.format != "csv" or "Did you mean" in str(error):
+        return error
+    return CorpusError(f"{error} If those are not its column names, pass Corpus(header_line=) or Corpus(delimiter=).")
+
+
+def _look(files: Files, uri: str, size: int, corpus: Corpus, wanted: Wanted, sample: bool) -> _Look:
+    kind = FORMATS[corpus.format.lower()] if corpus.format else named_format(uri)
+    if kind in ("jsonl", "csv") and not sample:
+        return _Look([Piece(uri, kind, size)], [], complete=False)
+    if kind is None:
+        with files.open(uri) as source:
+            kind = _sniff(source, corpus)
+    with files.open(uri) as source:
+        if kind == "parquet":
+            pieces, schema, rows = split_parquet(source)
+            for name, position in find_columns([*corpus.keys, *corpus.keep], schema.names, uri).items():
+                _check_key(name, storable(name, schema.field(position).type), corpus)
+            return _Look(pieces, schema.names, empty=not rows)
+        if kind == "csv":
+            header = csv_header(source, corpus, wanted)
+            return _Look([Piece(uri, kind, size)], header, empty=not header)
+        records = next(read_jsonl(source, corpus, Wanted((), (), _SAMPLED_ROWS)))
+        if records.rejects and not records.numbers and len(records.rejects) > 1:
+            first = records.rejects[0]
+            raise CorpusError(
+                f"{uri} does not start with JSON objects. Line {first.line}: {first.error} "
+                f"It reads {first.excerpt[:80]!r}. If the file is in another format, pass Corpus(format=)."
+            )
+        return _Look([Piece(uri, kind, size)], records.known, complete=records.last, empty=not records.numbers)
+
+
+def _sniff(source: Source, corpus: Corpus) -> str:
+    if source.read(4) == b"PAR1":
+        return "parquet"
+    source.seek(0)
+    head = next(utf8_blocks(source, corpus.encoding), b"")
+    return "jsonl" if head.lstrip().startswith((b"{", b"[")) else "csv"
+
+
+def _records(files: Files | None, piece: Piece, corpus: Corpus, wanted: Wanted) -> Iterator[Records]:
+    if files is None:
+        yield from read_frame(corpus._frame, wanted)
+        return
+    with files.open(piece.uri) as source:
+        if piece.format == "parquet":
+            yield from read_parquet(source, piece, wanted)
+        else:
+            yield from (read_csv if piece.format == "csv" else read_jsonl)(source, corpus, wanted)
+
+
+def _chunk(records: Records, piece: Piece, corpus: Corpus, wanted: Wanted, fields: Sequence[str]) -> Chunk:
+    rows, folders = len(records.numbers), partitions(piece.uri)
+    values = list(folders.values())
+    columns: dict[str, Column] = {
+        name: pa.repeat(pa.scalar(values[position], pa.string()), rows)
+        for name, position in find_columns(wanted.names, list(folders), piece.uri).items()
+    }
+    columns.update(records.columns)
+    kept = {name: _array(name, columns.get(name, pa.nulls(rows))) for name in (*corpus.keys, *corpus.keep)}
+    if corpus.key is None:
+        numbers = pa.array(records.numbers, pa.int64()).cast(pa.string())
+        kept[ROW_KEY] = pc.binary_join_element_wise(repair(piece.uri), numbers, ":")
+    for name in corpus.keys:
+        _check_key(name, storable(name, kept[name].type), corpus)
+        if piece.format == "csv" and name in records.columns:
+            # CSV has no other way to write a null.
+            kept[name] = pc.if_else(pc.equal(kept[name], ""), None, kept[name])
+    unit, places = ("row", records.numbers) if records.lines is None else ("line", records.lines)
+    return Chunk(
+        kept=kept_table(kept),
+        fields={name: columns[name] for name in fields if name in columns},
+        rejects=records.rejects,
+        repaired=records.repaired,
+        present={*columns, *([ROW_KEY] if corpus.key is None else [])},
+        locate=lambda row: f"{piece.uri}, {unit} {places[row]}",
+    )
+
+
+def _array(name: str, column: Column) -> pa.Array:
+    try:
+        return to_array(column) if isinstance(column, list) else column
+    except NoText as error:
+        raise CorpusError(
+            f"The column {name!r} cannot be kept: a value {error}. Convert it, or leave it out."
+        ) from None
+
+
+def _check_key(name: str, kind: pa.DataType, corpus: Corpus) -> None:
+    if name in corpus.keys and pa.types.is_nested(kind):
+        raise CorpusError(f"The key {name!r} holds lists or objects. Choose columns of text, numbers or dates.")

@@ -1,0 +1,1 @@
+"""Row templates and chat templates."""

@@ -1,0 +1,36 @@
+"""Filling `{{ ds }}` and the like in settings, as Airflow would."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from airflow_llm_batch.domain.errors import ConfigError
+
+
+def fill(value: Any, context: Mapping[str, Any] | None, what: str) -> Any:
+    """Render a string, or the strings nested in dicts and lists, once: what is filled in stays text."""
+    if isinstance(value, Mapping):
+        return {name: fill(item, context, what) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [fill(item, context, what) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, str | PurePath) and any(mark in str(value) for mark in ("{{", "{%")):
+        return _render(str(value), context or {}, what)
+    return value
+
+
+def _render(source: str, context: Mapping[str, Any], what: str) -> str:
+    from jinja2 import StrictUndefined, UndefinedError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+    try:
+        return environment.from_string(source).render(context)
+    except UndefinedError as error:
+        raise ConfigError(
+            f"In {what}, {error}. Outside Airflow, pass its value in context=, as in context={{'ds': '2026-03-01'}}."
+        ) from error
+    except Exception as error:  # an expression can raise anything
+        raise ConfigError(f"The template in {what} cannot be rendered: {error}") from error

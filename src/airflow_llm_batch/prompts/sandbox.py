@@ -1,0 +1,235 @@
+"""The Jinja that prompts are written in: no way out, bounded work, and values printed by our own rules."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
+from typing import Any, NoReturn
+
+from jinja2 import Undefined, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.filters import make_attrgetter
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from airflow_llm_batch.prompts.values import NoText, is_null, to_json, to_text
+
+MAX_PROMPT_BYTES = 16 * 2**20
+MAX_STEPS = 1_000_000
+TOO_LARGE = f"is larger than the limit of {MAX_PROMPT_BYTES >> 20} MiB"
+
+_TEXT_FILTERS = (
+    "capitalize", "center", "e", "escape", "forceescape", "indent", "lower", "replace", "safe", "string", "striptags",
+    "title", "trim", "truncate", "upper", "wordcount", "wordwrap",
+)  # fmt: skip
+_PADDING = frozenset({"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "to_bytes"})
+_HUGE_WIDTH = re.compile(r"(%(\([^)]*\))?[-+ #0]*(\d*\.)?|\{[^{}]*:[^{}\d]*(\d*\.)?)(\d{7}|\*|\{)")
+
+
+class Missing(Undefined):
+    """A null or absent value, which the formats cannot tell apart. It is false and empty, and cannot be printed."""
+
+    __slots__ = ()
+
+    def __str__(self) -> NoReturn:
+        self._fail_with_undefined_error()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __getitem__(self, name: object) -> Missing:  # type: ignore[override]
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, Undefined)
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+    @property
+    def _undefined_message(self) -> str:
+        return self._undefined_hint or f"{self._undefined_name!r} is null or missing"
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Serves one template in one thread, since it counts that template's steps."""
+
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+
+    def __init__(self) -> None:
+        # Spelled out, though they are Jinja's defaults, because request ids depend on them.
+        super().__init__(
+            trim_blocks=False,
+            lstrip_blocks=False,
+            keep_trailing_newline=False,
+            newline_sequence="\n",
+            autoescape=False,
+            optimized=False,
+            undefined=Missing,
+            finalize=printed,
+            extensions=["jinja2.ext.loopcontrols"],
+        )
+        self.steps = 0
+        # Functions are kept out of `globals`, so that a column may be named `range` or `namespace`.
+        self.functions = {name: self.globals[name] for name in ("range", "dict", "namespace", "cycler", "joiner")}
+        self.globals.clear()
+        for name in ("random", "pprint"):  # their text could differ between runs
+            del self.filters[name]
+        for name in _TEXT_FILTERS:
+            self.filters[name] = _on_text(name, self.filters[name])
+        self.filters.update(
+            join=self._join, tojson=_tojson, format=_format, _counted=self._counted, _joined=self._joined
+        )
+        self.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
+
+    def guarded(self, tree: nodes.Template) -> nodes.Template:
+        """The template, with its loops counted and `~` printing as `{{ }}` does."""
+        guarded: nodes.Template = _Guards().visit(tree)
+        guarded.set_environment(self)
+        return guarded
+
+    @staticmethod
+    def concat(parts: Iterable[str]) -> str:  # type: ignore[override]
+        collected, size = [], 0
+        for part in parts:
+            collected.append(part)
+            if (size := size + len(part)) > MAX_PROMPT_BYTES:
+                raise NoText(TOO_LARGE)
+        return "".join(collected)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # In `order.items`, the data is meant, not the dict's method.
+        found = obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+        return Missing(name=attribute) if is_null(found) else found
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        found = super().getitem(obj, argument)
+        return Missing(name=argument) if is_null(found) else found
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        raise SecurityError(f"{attribute!r} is out of a template's reach")
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        wrapped = super().wrap_str_format(value)
+        if wrapped is not None:
+            _check_widths(value.__self__)
+        return wrapped
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        self._step()
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, str) and function.__name__ == "join" and len(args) == 1:
+            return self._join(args[0], owner)
+        if isinstance(owner, str | bytes | int):
+            _check_growth(function.__name__, owner, [*args, *kwargs.values()])
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%" and isinstance(left, str):
+            _check_widths(left)
+        elif _result_size(operator, left, right) > MAX_PROMPT_BYTES:
+            raise NoText(TOO_LARGE)
+        return super().call_binop(context, operator, left, right)
+
+    def _step(self) -> None:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise SecurityError(f"one row takes more than the limit of {MAX_STEPS:,} loop turns and calls")
+
+    def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self._step()
+            yield item
+
+    def _joined(self, parts: list[Any]) -> str:
+        return self.concat(map(printed, parts))
+
+    def _join(self, items: Any, d: str = "", attribute: str | int | None = None) -> str:
+        if isinstance(items, Missing):
+            items._fail_with_undefined_error()
+        if attribute is not None:
+            items = map(make_attrgetter(self, attribute), items)
+        return self.concat((printed(d) if number else "") + printed(item) for number, item in enumerate(items))
+
+
+class _Guards(NodeTransformer):
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = nodes.Filter(node.iter, "_counted", [], [], None, None, lineno=node.lineno)
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        return nodes.Filter(nodes.List(node.nodes), "_joined", [], [], None, None, lineno=node.lineno)
+
+
+def printed(value: Any) -> str:
+    if type(value) is str:
+        return value
+    if isinstance(value, Undefined):
+        return str(value)  # empty for an inline `if` with no `else`, and an error for a missing value
+    try:
+        return to_text(list(value) if isinstance(value, Iterator | range) else value)
+    except NoText as error:
+        raise NoText(f"prints a value that {error}") from None
+
+
+def _on_text(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A filter that works on the value's text by our rules, where Jinja would take Python's `str`."""
+    position = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @wraps(function)
+    def filtered(*args: Any, **kwargs: Any) -> Any:
+        text, rest = printed(args[position]), args[position + 1 :]
+        _check_growth(name, text, [*rest, *kwargs.values()])
+        return function(*args[:position], text, *rest, **kwargs)
+
+    return filtered
+
+
+def _tojson(value: Any, indent: int | None = None) -> str:
+    """Unlike Jinja's own, this is not meant for HTML, so it leaves `<`, `'` and accents alone."""
+    text = "null" if isinstance(value, Undefined) else to_json(list(value) if isinstance(value, Iterator) else value)
+    return text if indent is None else json.dumps(json.loads(text), indent=min(indent, 16), ensure_ascii=False)
+
+
+def _format(pattern: Any, *args: Any, **kwargs: Any) -> str:
+    _check_widths(printed(pattern))
+    return printed(pattern) % (kwargs or args)
+
+
+def _check_widths(pattern: str) -> None:
+    if _HUGE_WIDTH.search(pattern):
+        raise SecurityError("a format's width must be written out, and below a million")
+
+
+def _check_growth(name: str, text: Any, args: list[Any]) -> None:
+    """Refuse a call whose result would pass the limit, before the memory is taken."""
+    size = 0
+    if name in _PADDING and args:
+        width = max(arg if isinstance(arg, int) else len(str(arg)) for arg in args)
+        repeated = {"indent": "\n", "expandtabs": "\t"}.get(name)
+        size = width * (1 + (text.count(repeated) if repeated and isinstance(text, str) else 0))
+    elif name == "replace" and len(args) >= 2 and isinstance(args[0], type(text)):
+        size = text.count(args[0]) * len(str(args[1]))
+    if size > MAX_PROMPT_BYTES:
+        raise NoText(TOO_LARGE)
+
+
+def _result_size(operator: str, left: Any, right: Any) -> int:
+    sized = str | bytes | list | tuple
+    if isinstance(left, int) and isinstance(right, int):
+        bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+        return bits * 1024  # arithmetic on huge numbers is slow long before they are large
+    if operator == "+" and isinstance(left, sized) and isinstance(right, sized):
+        return len(left) + len(right)
+    if operator == "*":
+        for items, times in ((left, right), (right, left)):
+            if isinstance(items, sized) and isinstance(times, int):
+                return times * (len(items) if isinstance(items, str | bytes) else len(to_json(items)))
+    return 0

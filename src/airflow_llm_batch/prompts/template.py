@@ -1,0 +1,114 @@
+"""One parsed template: the names it uses, and its text for a set of values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2 import TemplateSyntaxError, UndefinedError, meta, nodes
+from jinja2.exceptions import SecurityError
+
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.prompts.sandbox import Sandbox
+from airflow_llm_batch.prompts.spec import MAX_TEMPLATE_BYTES
+from airflow_llm_batch.prompts.values import NoText
+
+
+class Template:
+    """
+    :ivar names: the names that it reads, in order of first use.
+    :ivar guarded: those that it tests with `default` or `is defined`.
+    :ivar parts: if it is only text and `{{ name }}`, those in order, as (is a name, text or name); else None.
+    """
+
+    def __init__(self, source: str, what: str) -> None:
+        self._what = what
+        self._sandbox = Sandbox()
+        if len(source) > MAX_TEMPLATE_BYTES:
+            raise ConfigError(f"The {what} is larger than the limit of {MAX_TEMPLATE_BYTES >> 20} MiB.")
+        try:
+            source.encode()
+            tree = self._sandbox.parse(source)
+            self._refuse_escapes(tree)
+            self.names = self._free_names(tree)
+            self.guarded = _guarded_names(tree)
+            self.parts = _plain_parts(tree)
+            called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+            functions = {name: function for name, function in self._sandbox.functions.items() if name in called}
+            self._compiled = self._sandbox.from_string(self._sandbox.guarded(tree), globals=functions)
+        except TemplateSyntaxError as error:
+            line = "".join(source.split("\n")[error.lineno - 1 : error.lineno]).strip()[:200]
+            raise ConfigError(
+                f"The {what} is broken at line {error.lineno}: {error.message}\n    {line}\n"
+                "To write {{, {% or {# as text, put it between {% raw %} and {% endraw %}."
+            ) from None
+        except (RecursionError, SyntaxError, MemoryError):
+            raise ConfigError(f"The {what} is nested too deeply. Simplify it.") from None
+        except ValueError as error:
+            raise ConfigError(f"The {what} cannot be read: {error}") from None
+
+    def render(self, values: Mapping[str, Any]) -> str:
+        """The text, or `NoText` with a sentence that says why these values have none."""
+        self._sandbox.steps = 0
+        compiled = self._compiled
+        try:
+            # `Template.render` would rebuild a traceback for every row that fails, which takes far longer than the row.
+            context = compiled.new_context({**compiled.globals, **values}, shared=True)
+            return self._sandbox.concat(compiled.root_render_func(context))
+        except SecurityError as error:
+            raise ConfigError(f"The {self._what} is not allowed: {error}.") from None
+        except UndefinedError as error:
+            raise NoText(f"The field {error}.") from None
+        except NoText as error:
+            raise NoText(f"The prompt {error}.") from None
+        except Exception as error:  # an expression can raise anything, on one row's values and not on the next's
+            raise NoText(f"The template failed: {type(error).__name__}: {str(error)[:200]}") from None
+
+    def _refuse_escapes(self, tree: nodes.Template) -> None:
+        for node in tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):
+            raise ConfigError(f"The {self._what} refers to another file at line {node.lineno}. Paste that text in.")
+        for attribute in tree.find_all(nodes.Getattr):
+            if attribute.attr.startswith("__") and attribute.attr.endswith("__"):
+                raise ConfigError(
+                    f"The {self._what} is not allowed: {attribute.attr!r}, at line {attribute.lineno}, "
+                    "is out of a template's reach."
+                )
+
+    def _free_names(self, tree: nodes.Template) -> tuple[str, ...]:
+        free = meta.find_undeclared_variables(tree)
+        for call in tree.find_all(nodes.Call):
+            if isinstance(call.node, nodes.Name) and call.node.name in free:
+                if call.node.name not in self._sandbox.functions:
+                    raise TemplateSyntaxError(f"There is no function named {call.node.name!r}.", call.lineno)
+                free.remove(call.node.name)
+        for name in tree.find_all(nodes.Name):
+            if name.name == "self":
+                raise TemplateSyntaxError("'self' is reserved. For a column of that name, write 'Self'.", name.lineno)
+        return tuple(dict.fromkeys(name.name for name in tree.find_all(nodes.Name) if name.name in free))
+
+
+def _guarded_names(tree: nodes.Template) -> frozenset[str]:
+    names = set()
+    for guard in (*tree.find_all(nodes.Filter), *tree.find_all(nodes.Test)):
+        if guard.name in ("default", "d", "defined", "undefined"):
+            subject = guard.node
+            while isinstance(subject, nodes.Getattr | nodes.Getitem):
+                subject = subject.node
+            if isinstance(subject, nodes.Name):
+                names.add(subject.name)
+    return frozenset(names)
+
+
+def _plain_parts(tree: nodes.Template) -> list[tuple[bool, str]] | None:
+    parts = []
+    for statement in tree.body:
+        if not isinstance(statement, nodes.Output):
+            return None
+        for node in statement.nodes:
+            if isinstance(node, nodes.TemplateData):
+                parts.append((False, node.data))
+            elif isinstance(node, nodes.Name):
+                parts.append((True, node.name))
+            else:
+                return None
+    return parts
