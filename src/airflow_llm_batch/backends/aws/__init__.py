@@ -1,0 +1,1 @@
+"""What the Bedrock and SageMaker back ends share."""

@@ -1,0 +1,50 @@
+"""A job's output files, read from S3 in blocks of whole lines."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from airflow_llm_batch.backends.aws.addresses import split_uri
+from airflow_llm_batch.backends.aws.errors import AWS_ERRORS, aws_errors, code_of, translate
+from airflow_llm_batch.domain.errors import TransientError
+
+# Large enough to hide the cost of a call, small enough that a block of vectors stays modest as Python floats.
+BLOCK_BYTES = 4 << 20
+
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+
+
+def list_files(s3: Any, folder: str) -> Iterator[str]:
+    """The URI of every object under `folder`, which ends in a slash."""
+    bucket, prefix = split_uri(folder)
+    with aws_errors(f"list {folder}"):
+        for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
+            yield from (f"s3://{bucket}/{entry['Key']}" for entry in page.get("Contents", ()))
+
+
+def read_blocks(s3: Any, uri: str) -> Iterator[bytes]:
+    """The object in pieces that end at LF, except perhaps the last. A short download raises `TransientError`."""
+    bucket, key = split_uri(uri)
+    unfinished: list[bytes | memoryview] = []
+    try:
+        # botocore compares what arrived with Content-Length when the stream ends.
+        with closing(s3.get_object(Bucket=bucket, Key=key)["Body"]) as body:
+            while chunk := body.read(BLOCK_BYTES):
+                if end := chunk.rfind(b"\n") + 1:
+                    yield b"".join([*unfinished, memoryview(chunk)[:end]])
+                    unfinished.clear()
+                unfinished.append(chunk[end:])
+    except AWS_ERRORS as error:
+        if code_of(error) == "NoSuchKey":
+            raise TransientError(f"{uri} was listed a moment ago, and is gone.") from error
+        raise translate(error, f"read {uri}") from error
+    if last := b"".join(unfinished):
+        yield last
+
+
+def mend(line: bytes) -> bytes:
+    """The JSON text with U+FFFD for each lone surrogate and each byte that is not UTF-8."""
+    return _ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], line.decode(errors="replace")).encode()

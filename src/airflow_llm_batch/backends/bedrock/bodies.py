@@ -1,0 +1,169 @@
+"""The `modelInput` of each model family, and the settings that it cannot carry."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_llm_batch.backends.aws.settings import require_bare_text
+from airflow_llm_batch.backends.bedrock.models import Family, base_model
+from airflow_llm_batch.backends.bedrock.schemas import strict_schema
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.domain.requests import Recipe
+
+_NOVA_COLDEST = 0.00001
+_ONE_SAMPLER_ONLY = ("claude-sonnet-4-5", "claude-haiku-4-5")
+
+_MAX_TOKENS = "Set Prompt(max_tokens=) instead."
+_MODEL = "The model is Bedrock's first argument."
+_NO_CACHE = "Batch inference has no prompt caching, and would fail every record."
+_RESERVED = {
+    **dict.fromkeys(["max_tokens", "maxTokens", "max_new_tokens", "max_completion_tokens", "max_gen_len"], _MAX_TOKENS),
+    **dict.fromkeys(["messages", "inputText"], "The text comes from the Prompt."),
+    **dict.fromkeys(["modelId", "model"], _MODEL),
+    "system": "Set Prompt(system=) instead.",
+    "stream": "A batch job cannot stream.",
+    "toolConfig": "Batch inference fails every Converse record that has tools. For JSON, set structured_output=True.",
+}
+_CONVERSE_SECTIONS = ("inferenceConfig", "additionalModelRequestFields")
+_CONVERSE_FIELDS = (*_CONVERSE_SECTIONS, "guardrailConfig", "outputConfig", "performanceConfig", "requestMetadata")
+_INFERENCE_FIELDS = ("temperature", "topP", "stopSequences")
+_TITAN_FIELDS = ("dimensions", "normalize", "embeddingTypes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bodies:
+    """Builds the request for a row's text."""
+
+    model: str
+    family: Family
+    recipe: Recipe
+    parameters: Mapping[str, Any]
+    structured: bool
+
+    def build(self, text: str) -> dict[str, Any]:
+        if self.family == "titan_embeddings":
+            return {"inputText": text, **self.parameters}
+        return self._anthropic(text) if self.family == "anthropic" else self._converse(text)
+
+    def check(self) -> None:
+        """Refuse what Bedrock would accept as a job, and then fail record by record."""
+        self._check_output()
+        if cache := next((key for key in _keys(self.parameters) if key in ("cache_control", "cachePoint")), None):
+            raise _refuse(cache, _NO_CACHE)
+        if self.family == "converse":
+            self._check_converse()
+        settings = self._settings()
+        if reserved := next((name for name in settings if name in _RESERVED), None):
+            raise _refuse(reserved, _RESERVED[reserved])
+        if self.family == "titan_embeddings":
+            self._check_titan()
+        else:
+            self._check_sampling(settings)
+
+    def _anthropic(self, text: str) -> dict[str, Any]:
+        recipe = self.recipe
+        body: dict[str, Any] = {"anthropic_version": "bedrock-2023-05-31", "max_tokens": recipe.max_tokens}
+        body |= self.parameters
+        if recipe.temperature is not None:
+            body["temperature"] = recipe.temperature
+        if self.structured:
+            answer = {"type": "json_schema", "schema": self._schema()}
+            body["output_config"] = {**body.get("output_config", {}), "format": answer}
+        if recipe.system:
+            body["system"] = recipe.system
+        return body | {"messages": self._messages(text, {"type": "text"})}
+
+    def _converse(self, text: str) -> dict[str, Any]:
+        recipe = self.recipe
+        config = {"maxTokens": recipe.max_tokens, **self.parameters.get("inferenceConfig", {})}
+        if recipe.temperature is not None:
+            coldest = _NOVA_COLDEST if base_model(self.model).startswith("amazon.nova") else 0
+            config["temperature"] = max(recipe.temperature, coldest)
+        body = {**self.parameters, "inferenceConfig": config}
+        if self.structured:
+            structure = {"jsonSchema": {"name": "answer", "schema": json.dumps(self._schema())}}
+            answer = {"type": "json_schema", "structure": structure}
+            body["outputConfig"] = {**body.get("outputConfig", {}), "textFormat": answer}
+        if recipe.system:
+            body["system"] = [{"text": recipe.system}]
+        return body | {"messages": self._messages(text, {})}
+
+    def _messages(self, text: str, block: dict[str, str]) -> list[dict[str, Any]]:
+        turns = self.recipe.turns(text)
+        return [{"role": turn["role"], "content": [{**block, "text": turn["content"]}]} for turn in turns]
+
+    def _schema(self) -> dict[str, Any]:
+        return strict_schema(self.recipe.output.schema or {})
+
+    def _settings(self) -> dict[str, Any]:
+        """The parameters, with those inside Converse's sections brought up to the top."""
+        settings = dict(self.parameters)
+        for section in _CONVERSE_SECTIONS if self.family == "converse" else ():
+            settings |= settings.pop(section, {})
+        return settings
+
+    def _check_output(self) -> None:
+        kind = self.recipe.output.kind
+        if kind == "scores":
+            raise ConfigError("Bedrock's models give no class scores. Use output=Labels([...]), or SageMaker or Local.")
+        if kind == "embedding" and self.family != "titan_embeddings":
+            raise ConfigError(f"{self.model} gives no embeddings. Use a model such as amazon.titan-embed-text-v2:0.")
+        if kind != "embedding" and self.family == "titan_embeddings":
+            raise ConfigError(f"{self.model} gives only embeddings. Set output=Embedding().")
+        if not self.structured:
+            return
+        if kind != "json":
+            raise ConfigError("structured_output=True needs a Pydantic model or a JSON Schema as output=.")
+        self._schema()
+        for section, name in [("output_config", "format"), ("outputConfig", "textFormat")]:
+            given = self.parameters.get(section, {})
+            if not isinstance(given, Mapping) or name in given:
+                raise _refuse(f"{section}.{name}", "structured_output=True sets it from output=.")
+
+    def _check_converse(self) -> None:
+        for name, value in self.parameters.items():
+            if name in _CONVERSE_FIELDS and not isinstance(value, Mapping):
+                raise _refuse(name, f"Converse takes a dict there, not {value!r}.")
+        unknown = [name for name in self.parameters if name not in _CONVERSE_FIELDS]
+        unknown += [name for name in self.parameters.get("inferenceConfig", {}) if name not in _INFERENCE_FIELDS]
+        if unknown:
+            spelling = (
+                "Converse has no such field there. Write {'inferenceConfig': {'topP': ..., 'stopSequences': [...]}}, "
+                "and put a model's own settings under 'additionalModelRequestFields'."
+            )
+            raise _refuse(unknown[0], _RESERVED.get(unknown[0], spelling))
+
+    def _check_titan(self) -> None:
+        require_bare_text(self.recipe)
+        if unknown := next((name for name in self.parameters if name not in _TITAN_FIELDS), None):
+            raise _refuse(unknown, f"Titan embeddings take only {', '.join(_TITAN_FIELDS)}.")
+        if self.parameters.get("dimensions", 1024) not in (256, 512, 1024):
+            raise _refuse("dimensions", "It must be 256, 512 or 1024.")
+        if "float" not in (self.parameters.get("embeddingTypes", ["float"]) or ()):
+            raise _refuse("embeddingTypes", "It must include 'float', which is the vector that is kept.")
+
+    def _check_sampling(self, settings: dict[str, Any]) -> None:
+        if "temperature" in settings and self.recipe.temperature is not None:
+            raise _refuse("temperature", "Prompt(temperature=) sets it too. Keep one.")
+        temperature = settings.get("temperature", self.recipe.temperature)
+        if temperature is None:
+            return
+        if not (isinstance(temperature, int | float) and 0 <= temperature <= 1):
+            raise ConfigError(f"Bedrock takes a temperature from 0 to 1, not {temperature!r}.")
+        if settings.keys() & {"top_p", "topP"} and any(name in self.model for name in _ONE_SAMPLER_ONLY):
+            raise ConfigError(f"{self.model} takes a temperature or top_p, not both. Remove one.")
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        yield from value
+        value = list(value.values())
+    for part in value if isinstance(value, list | tuple) else ():
+        yield from _keys(part)
+
+
+def _refuse(name: str, why: str) -> ConfigError:
+    return ConfigError(f"Bedrock(parameters=) cannot take {name!r} as given. {why}")

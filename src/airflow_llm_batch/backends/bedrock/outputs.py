@@ -1,0 +1,192 @@
+"""From a model's output, and from a job's output lines, to replies.
+
+Harvesting is a hot path. The structs name only the fields that are kept, so the decoder skips the rest, including the
+echo of each request, without building objects.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+
+import msgspec
+
+from airflow_llm_batch.backends.aws.errors import with_hint
+from airflow_llm_batch.backends.aws.objects import mend
+from airflow_llm_batch.backends.bedrock.hints import hint
+from airflow_llm_batch.backends.lines import RECORD_ID_LENGTH
+from airflow_llm_batch.domain.columns import reply_batch
+from airflow_llm_batch.domain.replies import Outcome, Reply
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_OUTCOMES: dict[str | None, Outcome] = {
+    "max_tokens": "truncated",
+    "model_context_window_exceeded": "truncated",
+    "refusal": "refused",
+    "guardrail_intervened": "refused",
+    "content_filtered": "refused",
+}
+_RETRY_STATUSES = (408, 424, 429)
+_PERMANENT_CODES = ("Validation", "AccessDenied", "ResourceNotFound")
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class _Block(msgspec.Struct, gc=False):
+    # Reasoning has other field names in both families, so it is never read.
+    text: str | None = None
+    input: Any = None
+    """The arguments of a tool call, which is how Claude 3 is made to answer in JSON."""
+
+
+def _text(blocks: list[_Block] | None) -> str | None:
+    text = ""
+    for block in blocks or ():
+        if block.input is not None:
+            return msgspec.json.encode(block.input).decode()
+        text += block.text or ""
+    return text or None
+
+
+class _Usage(msgspec.Struct, frozen=True, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class _Anthropic(msgspec.Struct, gc=False):
+    content: list[_Block] | None
+    stop_reason: str | None = None
+    usage: _Usage | None = None
+
+    def reply(self) -> Reply:
+        usage = self.usage or _Usage()
+        outcome = _OUTCOMES.get(self.stop_reason, "answered")
+        return Reply(outcome, _text(self.content), usage.input_tokens, usage.output_tokens)
+
+
+class _ConverseUsage(msgspec.Struct, frozen=True, gc=False, rename="camel"):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: list[_Block] | None = None
+
+
+class _ConverseOutput(msgspec.Struct, gc=False):
+    message: _Message | None = None
+
+
+class _Converse(msgspec.Struct, gc=False, rename="camel"):
+    output: _ConverseOutput | None
+    stop_reason: str | None = None
+    usage: _ConverseUsage | None = None
+
+    def reply(self) -> Reply:
+        usage = self.usage or _ConverseUsage()
+        text = _text(self.output.message.content) if self.output and self.output.message else None
+        return Reply(_OUTCOMES.get(self.stop_reason, "answered"), text, usage.input_tokens, usage.output_tokens)
+
+
+class _Titan(msgspec.Struct, gc=False, rename="camel"):
+    embedding: list[float]
+    input_text_token_count: int | None = None
+
+    def reply(self) -> Reply:
+        return Reply("answered", None, self.input_text_token_count, 0, self.embedding)
+
+
+class _Error(msgspec.Struct, gc=False, rename="camel"):
+    error_code: int | str | None = None
+    error_message: str | None = None
+
+
+_Output = TypeVar("_Output")
+
+
+class _Line(msgspec.Struct, Generic[_Output], gc=False, rename="camel"):
+    record_id: Annotated[str, msgspec.Meta(max_length=RECORD_ID_LENGTH)]
+    model_output: _Output | None = None
+    error: _Error | str | None = None
+
+
+class _Unexpected(msgspec.Struct, gc=False):
+    """An output that is whole but not in its family's form. Sending the request again would buy the same."""
+
+    output: Any
+
+    def reply(self) -> Reply:
+        raw = msgspec.json.encode(self.output).decode()
+        return Reply("failed", error=f"The model's output is not in its family's form. Check family=. {raw[:500]}")
+
+
+_FAMILIES: dict[str, Any] = {"anthropic": _Anthropic, "converse": _Converse, "titan_embeddings": _Titan}
+_ANY_LINE = msgspec.json.Decoder(_Line[Any])
+
+
+def model_reply(family: str, output: Any) -> Reply:
+    """The reply for a model's decoded output."""
+    reply: Reply = _typed(family, output).reply()
+    return reply
+
+
+def error_reply(code: int | str | None, message: str) -> Reply:
+    """AWS lists no codes for record errors, so whatever is not clearly the request's fault is worth another try."""
+    if str(code).isdecimal():
+        status = int(str(code))
+        permanent = 400 <= status < 500 and status not in _RETRY_STATUSES
+    else:
+        permanent = str(code).startswith(_PERMANENT_CODES)
+    error = with_hint(message if code is None else f"{code}: {message}", hint(message))
+    return Reply("failed" if permanent else "retry", error=error)
+
+
+class OutputReader:
+    def __init__(self, family: str) -> None:
+        self._family = family
+        self._decoder = msgspec.json.Decoder(_Line[_FAMILIES[family]])  # type: ignore[valid-type]
+
+    def read(self, block: bytes) -> pa.RecordBatch:
+        """The replies in a block of lines. A line that is cut off or garbled is left out."""
+        try:
+            lines: list[_Line[Any]] = self._decoder.decode_lines(block)
+        except _UNREADABLE:
+            lines = list(self._one_by_one(block))
+        records, replies = [], []
+        for line in lines:
+            try:
+                record = int(line.record_id, 16)
+            except ValueError:
+                continue
+            if line.model_output is not None:
+                reply = line.model_output.reply()
+            elif isinstance(line.error, _Error):
+                reply = error_reply(line.error.error_code, line.error.error_message or "Bedrock gave no message")
+            elif line.error:
+                reply = error_reply(None, line.error)
+            else:
+                continue
+            records.append(record)
+            replies.append(reply)
+        return reply_batch(records, replies)
+
+    def _one_by_one(self, block: bytes) -> Iterator[_Line[Any]]:
+        for text in block.split(b"\n"):
+            try:
+                yield self._decoder.decode(text)
+            except _UNREADABLE:
+                try:
+                    line = _ANY_LINE.decode(mend(text))
+                except _UNREADABLE:
+                    continue
+                # An error line may come with an empty output.
+                line.model_output = _typed(self._family, line.model_output) if line.model_output else None
+                yield line
+
+
+def _typed(family: str, output: Any) -> Any:
+    try:
+        return msgspec.convert(output, _FAMILIES[family], strict=False)
+    except msgspec.ValidationError:
+        return _Unexpected(output)
