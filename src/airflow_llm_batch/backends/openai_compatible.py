@@ -1,0 +1,243 @@
+"""Chat completions and embeddings from any server that speaks OpenAI's API."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from airflow_llm_batch.backends.base import Engine
+from airflow_llm_batch.backends.http import RequestError, Server, ServerBackend
+from airflow_llm_batch.domain.checks import Check
+from airflow_llm_batch.domain.connections import Connections
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, TransientError, suggest
+from airflow_llm_batch.domain.replies import Outcome, Reply
+from airflow_llm_batch.domain.requests import OutputSpec, Recipe, Request, with_documents
+
+log = logging.getLogger(__name__)
+
+_RESERVED = {
+    "model": "the first argument",
+    "messages": "Prompt",
+    "input": "Prompt",
+    "max_tokens": "Prompt(max_tokens=)",
+    "max_completion_tokens": "Prompt(max_tokens=)",
+    "stream": "whole replies",
+    "n": "one answer for each row",
+    "encoding_format": "vectors of floats",
+}
+_OUTCOMES: dict[str | None, Outcome] = {"length": "truncated", "model_length": "truncated", "content_filter": "refused"}
+_THINKING = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
+_decode_request = msgspec.json.Decoder(Request).decode
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenAICompatible(ServerBackend):
+    """A model behind OpenAI's API, as vLLM, llama.cpp and TGI serve it.
+
+    :param model: the name that the server knows the model by.
+    :param url: the API's root. With no path, `/v1` is added.
+    :param conn_id: in place of `url`, a connection that holds the address, and the key as its password.
+    :param concurrency: the most requests in flight.
+    :param timeout: the most seconds that one request may take.
+    :param parameters: further fields of each request. `{"response_format": None}` turns constrained output off.
+    :param revision: change it when other weights are served under the same name, so that old answers are not reused.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in sorted(_RESERVED.keys() & (self.parameters or {}).keys()):
+            raise ConfigError(f"OpenAICompatible(parameters=) cannot set {name!r}: it uses {_RESERVED[name]}.")
+
+    def _check(self, recipe: Recipe, store: str, *, documents: bool) -> None:
+        if recipe.output.kind == "scores":
+            raise ConfigError("OpenAI's API has no class scores. Use output=Labels([...]), or the Local back end.")
+
+    def _diagnose(self, connections: Connections, store: str) -> list[Check]:
+        try:
+            with self._server(connections) as server:
+                served = _served_models(server)
+        except LLMBatchError as error:
+            return [Check("server", "failed", str(error))]
+        reached = Check("server", "ok", f"{server.url} replies.")
+        if self.model in served:
+            return [reached, Check("model", "ok", f"It serves {self.model}.")]
+        # llama.cpp and TGI answer to any name, so an unlisted one is not yet a fault.
+        return [reached, Check("model", "unknown", f"It does not list {self.model}.{suggest(self.model, served)}")]
+
+    @contextmanager
+    def _engine(self, recipe: Recipe, connections: Connections) -> Iterator[Engine]:
+        with self._server(connections) as server:
+            _served_models(server)  # A mistyped address or key shows now, not after the runner's wait for a restart.
+            yield (_Embeddings if recipe.output.kind == "embedding" else _Chat)(self, recipe, server)
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Part(msgspec.Struct):
+    type: str = "text"
+    text: str = ""
+
+
+class _Message(msgspec.Struct):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1, max_length=1)]
+    usage: _Usage | None = None
+
+
+class _Vector(msgspec.Struct):
+    index: int
+    embedding: Annotated[list[float], msgspec.Meta(min_length=1)]
+
+
+class _Vectors(msgspec.Struct):
+    data: list[_Vector]
+    usage: _Usage | None = None
+
+
+class _Chat:
+    batch_size = 1
+    _decoder = msgspec.json.Decoder(_Completion)
+
+    def __init__(self, backend: OpenAICompatible, recipe: Recipe, server: Server) -> None:
+        self.concurrency = backend.concurrency
+        self._recipe, self._server, self._path = recipe, server, _path(server, "chat/completions")
+        parameters = backend.parameters or {}
+        fields = {"model": backend.model, "max_tokens": recipe.max_tokens, "temperature": recipe.temperature}
+        self._fields = _without_nulls({**fields, **parameters})
+        self._formats = [{}] if "response_format" in parameters else _response_formats(recipe.output)
+
+    def answer(self, lines: Sequence[bytes]) -> list[Reply]:
+        return [self._complete(_text(line)) for line in lines]
+
+    def _complete(self, text: str) -> Reply:
+        """Try each way to ask for the output's shape, until the server first accepts one. Refusals cost nothing."""
+        body, refusals = {**self._fields, "messages": self._recipe.messages(text)}, []
+        for response_format in self._formats:
+            try:
+                completion = self._server.post(self._path, {**body, **response_format}, self._decoder)
+            except RequestError as error:
+                if error.reply.outcome == "retry":
+                    return error.reply
+                refusals.append(error.reply)
+                continue
+            if not response_format and len(self._formats) > 1:
+                log.warning("The server refused response_format, so only the prompt asks for it: %s", refusals[0].error)
+            self._formats = [response_format]
+            return _chat_reply(completion)
+        return refusals[-1]
+
+
+class _Embeddings:
+    batch_size = 16
+    _decoder = msgspec.json.Decoder(_Vectors)
+
+    def __init__(self, backend: OpenAICompatible, recipe: Recipe, server: Server) -> None:
+        self.concurrency = backend.concurrency
+        self._recipe, self._server, self._path = recipe, server, _path(server, "embeddings")
+        self._fields = _without_nulls({"model": backend.model, **(backend.parameters or {})})
+
+    def answer(self, lines: Sequence[bytes]) -> list[Reply]:
+        texts = [self._recipe.plain(_text(line)) for line in lines]
+        try:
+            return self._embed(texts)
+        except RequestError as error:
+            # One bad text fails the whole request, and the server does not say which.
+            return [error.reply] if len(texts) == 1 else [self._embed_alone(text) for text in texts]
+
+    def _embed_alone(self, text: str) -> Reply:
+        try:
+            return self._embed([text])[0]
+        except RequestError as error:
+            return error.reply
+        except TransientError as error:  # Raising would throw away the neighbours' vectors.
+            return Reply("retry", error=str(error))
+
+    def _embed(self, texts: list[str]) -> list[Reply]:
+        reply: _Vectors = self._server.post(self._path, {**self._fields, "input": texts}, self._decoder)
+        vectors = sorted(reply.data, key=lambda vector: vector.index)
+        if [vector.index for vector in vectors] != list(range(len(texts))):
+            problem = f"The server's {len(vectors)} vectors cannot be paired with the {len(texts)} texts sent."
+            raise RequestError(Reply("retry", error=problem))
+        tokens = _shares((reply.usage or _Usage()).prompt_tokens, texts)
+        return [
+            Reply("answered", vector=vector.embedding, input_tokens=share, output_tokens=0)
+            for vector, share in zip(vectors, tokens, strict=True)
+        ]
+
+
+def _text(line: bytes) -> str:
+    request = _decode_request(line)
+    return with_documents(request.text, request.documents)
+
+
+def _path(server: Server, endpoint: str) -> str:
+    return f"/{endpoint}" if urlsplit(server.url).path else f"/v1/{endpoint}"
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _served_models(server: Server) -> list[str]:
+    """The names that the server lists. Gateways often list none, or hide the list from a key that may still ask."""
+    path = _path(server, "models")
+    response = server.send("GET", path)
+    if response.status_code == 401:
+        server.require_success(path, response)
+    try:
+        return [str(model["id"]) for model in response.json()["data"]]
+    except (ValueError, LookupError, TypeError):
+        return []
+
+
+def _response_formats(output: OutputSpec) -> list[dict[str, Any]]:
+    """OpenAI's spelling, which vLLM and llama.cpp take; then TGI's; then none."""
+    schema = {"type": "string", "enum": list(output.labels)} if output.kind == "labels" else output.schema
+    if schema is None:
+        return [{}]
+    return [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}},
+        {"response_format": {"type": "json", "value": schema}},
+        {},
+    ]
+
+
+def _chat_reply(completion: _Completion) -> Reply:
+    choice, usage = completion.choices[0], completion.usage or _Usage()
+    if choice.finish_reason in ("abort", "error"):
+        return Reply("retry", error=f"The server broke off its answer, with finish_reason {choice.finish_reason!r}.")
+    content = choice.message.content or ""
+    text = content if isinstance(content, str) else "".join(part.text for part in content if part.type == "text")
+    # A server started without a reasoning parser leaves the reasoning in the text.
+    if thinking := _THINKING.match(text):
+        text = text[thinking.end() :]
+    outcome = "refused" if choice.message.refusal else _OUTCOMES.get(choice.finish_reason, "answered")
+    return Reply(outcome, choice.message.refusal or text, usage.prompt_tokens, usage.completion_tokens)
+
+
+def _shares(total: int | None, texts: list[str]) -> Sequence[int | None]:
+    """Divide a request's tokens among its texts by their length, so that they add up to what was billed."""
+    if total is None:
+        return [None] * len(texts)
+    ends = list(accumulate((len(text) + 1 for text in texts), initial=0))
+    return [total * end // ends[-1] - total * start // ends[-1] for start, end in pairwise(ends)]
