@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
@@ -61,6 +61,7 @@ class Simulator(Controls):
         port: int = 0,
         region: str = "us-east-1",
         buckets: Iterable[str] = ("lake",),
+        sagemaker_models: Mapping[str, str | ContainerFunction] | None = None,
         quotas: Quotas | None = None,
         readings: Readings | None = None,
         job_seconds: float | None = None,
@@ -81,6 +82,7 @@ class Simulator(Controls):
         self.region = region
         self._host, self._port, self._state_dir = host, port, state_dir
         self._buckets = [buckets] if isinstance(buckets, str) else list(buckets)
+        self._sagemaker_models = dict(sagemaker_models or {})
         self._started: tuple[World, Gateway, Server] | None = None
         self._cleanup = ExitStack()
 
@@ -103,6 +105,8 @@ class Simulator(Controls):
             for bucket in self._buckets:
                 world.storage.create_bucket(_bucket_name(bucket), self.region)
             gateway = Gateway(world)
+            for name, container in self._sagemaker_models.items():
+                gateway.sagemaker.add_model(name, container_for(container), ACCOUNT, self.region)
             try:
                 server = Server(self._host, self._port, gateway.respond)
             except OSError as error:

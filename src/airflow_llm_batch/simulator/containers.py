@@ -71,6 +71,7 @@ class _Remote:
     def __init__(self, url: str) -> None:
         if urlsplit(url).scheme != "http" or not urlsplit(url).hostname:
             raise ConfigError(f"{url!r} is not a container's address. Give one like http://127.0.0.1:8080.")
+        # Plain HTTP only, so there are no certificates to load.
         self._client = httpx.Client(base_url=url.removesuffix("/invocations"), trust_env=False, verify=False, timeout=2)
 
     def ping(self) -> bool:
