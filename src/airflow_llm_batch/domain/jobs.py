@@ -56,6 +56,14 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     instances: int = 0
     """How many instances a job pays for by the hour."""
 
+    def within(self, max_bytes: int, max_records: int | None) -> Capacity:
+        return msgspec.structs.replace(
+            self,
+            max_records=min(self.max_records, max_records or self.max_records),
+            max_bytes=min(self.max_bytes, max_bytes),
+            max_record_bytes=min(self.max_record_bytes, self.max_bytes, max_bytes),
+        )
+
 
 class ShardFile(msgspec.Struct, frozen=True):
     name: str

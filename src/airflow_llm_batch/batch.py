@@ -1,0 +1,74 @@
+"""A batch, and its four steps in order."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from airflow_llm_batch.backends.connections import DefaultConnections
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.prompts.context import fill
+from airflow_llm_batch.steps.definition import Definition
+from airflow_llm_batch.warehouses.spec import Table
+
+if TYPE_CHECKING:
+    from airflow_llm_batch.steps.summary import Summary
+    from airflow_llm_batch.store.records import Plan
+
+
+class Batch(Definition):
+    """One prompt over every row of a corpus. Building it does no I/O, so it can stand at the top of a DAG file.
+
+    :param corpus: the rows.
+    :param prompt: a `Prompt`, or just its template.
+    :param backend: where the model runs.
+    :param store: a folder, on S3 or on disk, that every run of this batch shares. It holds the answers already bought.
+    :param output: `str`, `Labels`, a Pydantic model, a JSON Schema, `Scores` or `Embedding`.
+    :param limits: sizes, parallelism, budget and deadline.
+    :param prefix: goes before the name of every generated column.
+    :param resend: statuses whose answers from earlier runs are to be bought again.
+    :param store_conn_id: the AWS connection for the store, if not the back end's.
+    """
+
+    # The steps are imported on use: they need pyarrow and DuckDB, and parsing a DAG file must not pay for those.
+
+    def plan(self, context: Mapping[str, Any] | None = None) -> Plan:
+        """What a run would send and cost. It spends nothing, and writes nothing to the store."""
+        from airflow_llm_batch.steps.shard.step import plan
+
+        return plan(self._filled(context), DefaultConnections())
+
+    def run(self, into: Table | None = None, context: Mapping[str, Any] | None = None) -> Summary:
+        """Answer every row, and load the results `into` a table. To resume after any failure, call it again.
+
+        `context` fills `{{ ds }}` and the like in the corpus's URI, the table's name and the prompt's variables.
+        """
+        from airflow_llm_batch.steps.collect.step import collect
+        from airflow_llm_batch.steps.infer.loop import infer
+        from airflow_llm_batch.steps.load import load
+        from airflow_llm_batch.steps.shard.begin import begin
+        from airflow_llm_batch.steps.shard.step import shard
+
+        if into is not None:
+            if not isinstance(into, Table):
+                raise ConfigError(f"into= takes a Table, such as Table('t', uri='duckdb:///w.duckdb'), not {into!r}.")
+            into = dataclasses.replace(into, name=fill(into.name, context, "the table's name"))
+        session = begin(self._filled(context), DefaultConnections())
+        shard(session, into)
+        infer(session)
+        summary = collect(session)
+        if into is not None:
+            load(session, into)
+        return summary
+
+    def _filled(self, context: Mapping[str, Any] | None) -> Self:
+        if hasattr(type(self.corpus.uri), "iter_references"):
+            raise ConfigError("This corpus is another task group's results. Outside Airflow, pass its results_uri.")
+        uri = fill(self.corpus.uri, context, "the corpus's URI")
+        return self._with(uri, fill(self._prompt.variables, context, "the prompt's variables"))
+
+    def _with(self, uri: Any, variables: Mapping[str, Any] | None) -> Self:
+        """This batch, with its templated settings rendered."""
+        corpus = dataclasses.replace(self.corpus, uri=uri)
+        return dataclasses.replace(self, corpus=corpus, prompt=dataclasses.replace(self._prompt, variables=variables))

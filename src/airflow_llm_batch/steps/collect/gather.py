@@ -1,0 +1,66 @@
+"""Putting answers into the order of the rows, through a temporary file, so that memory holds one stretch at a time."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_llm_batch.steps.matching import ROW_BITS
+from airflow_llm_batch.store import answers
+from airflow_llm_batch.store.files import Files
+from airflow_llm_batch.store.ledger import AnswerFile
+
+COLUMNS = [name for name in answers.SCHEMA.names if name not in ("id", "max_tokens", "position")]
+_SCHEMA = pa.schema([*map(answers.SCHEMA.field, COLUMNS), ("own", pa.bool_()), ("n", pa.int64())])
+
+
+class Stretches:
+    """Answers sorted into stretches of rows. Stretch `i` is the rows from `bounds[i]` up to `bounds[i + 1]`."""
+
+    def __init__(self, scratch: BinaryIO, bounds: np.ndarray) -> None:
+        self._scratch, self._bounds = scratch, bounds
+        self._pieces: dict[int, list[tuple[int, int]]] = defaultdict(list)
+
+    def fill(self, files: Files, sources: Sequence[AnswerFile], places: Iterable[pa.RecordBatch]) -> None:
+        """`places` has each answered row's `place`, `n` and `own`, ordered by place. Each file is read once."""
+        groups: Iterator[pa.Table] = iter(())
+        group, start, end = None, 0, 0
+        for batch in places:
+            wanted, done = batch["place"].to_numpy(), 0
+            while done < len(wanted):
+                if wanted[done] >> ROW_BITS != start >> ROW_BITS or group is None:
+                    number = int(wanted[done] >> ROW_BITS)
+                    groups, end = answers.read(files, sources[number], COLUMNS), number << ROW_BITS
+                while wanted[done] >= end:
+                    group = next(groups)
+                    start, end = end, end + len(group)
+                stop = int(np.searchsorted(wanted, end))
+                self._scatter(group, wanted[done:stop] - start, batch[done:stop])
+                done = stop
+
+    def take(self, stretch: int) -> pa.Table:
+        """One row for each row of the stretch, all null where it has no answer."""
+        first, last = self._bounds[stretch : stretch + 2]
+        pieces = [os.pread(self._scratch.fileno(), size, offset) for offset, size in self._pieces.pop(stretch, ())]
+        found = pa.concat_tables([_SCHEMA.empty_table(), *(pa.ipc.open_stream(piece).read_all() for piece in pieces)])
+        order = np.full(last - first, -1)
+        order[found["n"].to_numpy() - first] = np.arange(len(found))
+        return found.take(pa.array(order, mask=order < 0))
+
+    def _scatter(self, group: pa.Table, rows: np.ndarray, places: pa.RecordBatch) -> None:
+        numbers = places["n"].to_numpy()
+        stretches = np.searchsorted(self._bounds, numbers, side="right") - 1
+        order = np.argsort(stretches, kind="stable")
+        for chosen in np.split(order, np.flatnonzero(np.diff(stretches[order])) + 1):
+            piece = pa.table([*group.take(rows[chosen]).columns, places["own"].take(chosen), numbers[chosen]], _SCHEMA)
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, _SCHEMA) as writer:
+                writer.write_table(piece)
+            offset = self._scratch.tell()
+            self._pieces[int(stretches[chosen[0]])].append((offset, self._scratch.write(sink.getvalue())))
+        self._scratch.flush()

@@ -1,0 +1,139 @@
+"""Writing one worker's result rows."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_llm_batch.corpus.types import conform
+from airflow_llm_batch.domain.columns import REPLIES
+from airflow_llm_batch.domain.identity import as_hex
+from airflow_llm_batch.steps.collect.gather import Stretches
+from airflow_llm_batch.steps.infer.situation import Standing
+from airflow_llm_batch.steps.matching import Matching, batches, database
+from airflow_llm_batch.steps.session import Session
+from airflow_llm_batch.steps.threads import Background, ahead
+from airflow_llm_batch.store import parquet, rows, shards
+from airflow_llm_batch.store.records import Collected, RowsFile
+
+_STRETCH_BYTES = 24_000_000
+_REASONS_KEPT = 20
+_PENDING = "Not sent, because too few were left for a job or the deadline passed. The next run that reads it sends it."
+
+
+def write_results(session: Session, worker: int) -> Collected:
+    """Each rows file becomes one results file of a fixed name, so running this again only replaces them."""
+    run, layout = session.run, session.layout
+    files, marks = run.scan(worker).files, rows.Marks.read(run, session.selection.marks, worker)
+    names = [f"results/part-{worker:03}-{number:05}.parquet" for number in range(max(len(files), worker == 0))]
+    repetitive = [layout.prefix + name for name in ("llm_status", "llm_error", "llm_model", "llm_job")]
+    account = _Account()
+    with tempfile.TemporaryFile() as scratch:
+        stretches, length = _sort_answers(session, files, scratch)
+        number = start = 0
+        for name, file in zip(names, files or [None] * len(names), strict=True):
+            with (
+                parquet.writing(run.files, run.path(name), layout.schema, repetitive=repetitive) as writer,
+                Background() as background,
+            ):
+                pieces = enumerate(_stretches_of(session, file, length), number)
+                for index, own, found in ahead((index, own, stretches.take(index)) for index, own in pieces):
+                    result = _result(session, own, found)
+                    background.do(writer.write_table, result)
+                    first = rows.get_bits(marks.first, np.arange(start, start + len(own)))
+                    account.add(result, layout.prefix, found, first)
+                    number, start = index + 1, start + len(own)
+    collected = Collected(
+        files=names,
+        counts=dict(account.statuses),
+        sent=account.sent,
+        reused=account.reused,
+        errors=dict(account.reasons.most_common(_REASONS_KEPT)),
+    )
+    run.save(f"collected/{worker}.json", collected)
+    return collected
+
+
+def _sort_answers(session: Session, files: Sequence[RowsFile], scratch: BinaryIO) -> tuple[Stretches, int]:
+    """The answers in stretches, and the most rows that a stretch has."""
+    store, spec, selection = session.store, session.spec, session.selection
+    current = session.run.latest_round()
+    ledger = store.log.refresh()
+    standing = Standing.of(spec, current, ledger)
+    unsettled = {lot.shard for lot in (*standing.ready, *standing.held, *(lot for lot, _ in standing.owing))}
+    unsettled |= {shard.id for shard in standing.driven if shard.run == spec.id}
+    since = [(shard.answer_file, close) for shard, close in ledger.ended_since(selection.position)]
+    new = [
+        (file, close.run == spec.id)
+        for file, close in since
+        if file and file.scope == spec.scope and (close.run == spec.id or close.tally.answered)
+    ]
+    sources = [*selection.hits, *(file for file, _ in new)]
+
+    with database() as connection:
+        matching, group_starts = Matching(connection, sum(file.rows for file in files)), [0]
+        for file in files:
+            for table in rows.read(session.run, file, [rows.REQUEST_ID]):
+                matching.add_rows(group_starts[-1], table[rows.REQUEST_ID].chunk(0))
+                group_starts.append(group_starts[-1] + len(table))
+        for shard in unsettled:
+            matching.add_pending(shards.read_ids(store.files, shard))
+        counts = matching.add_answers(store.files, sources, own=frozenset(file.name for file, own in new if own))
+        matching.finish()
+        widest = max((file.size / count for file, count in zip(sources, counts, strict=True) if count), default=1)
+        length = max(1, int(_STRETCH_BYTES / widest))
+        starts = [start for first, last in pairwise(group_starts) for start in range(first, last, length)]
+        stretches = Stretches(scratch, np.array([*starts, group_starts[-1]]))
+        query = "SELECT place, n, own FROM rows JOIN best USING (hi, lo) WHERE place >= 0 ORDER BY place"
+        stretches.fill(store.files, sources, batches(connection, query))
+    return stretches, length
+
+
+def _stretches_of(session: Session, file: RowsFile | None, length: int) -> Iterator[pa.Table]:
+    for table in rows.read(session.run, file) if file else ():
+        for start in range(0, len(table), length):
+            yield table.slice(start, length)
+
+
+def _result(session: Session, own: pa.Table, found: pa.Table) -> pa.Table:
+    schema = session.layout.schema
+    kept = pa.schema(list(schema)[: len(session.spec.key) + len(session.spec.keep)])
+    parsed = session.parser.parse(found.select(REPLIES.names))
+    status, error = parsed["llm_status"].cast(pa.string()), parsed["llm_error"].cast(pa.string())
+    if found["outcome"].null_count:
+        unanswered, skipped = found["outcome"].is_null(), own[rows.REQUEST_ID].is_null()
+        status = pc.if_else(unanswered, pc.if_else(skipped, "skipped", "pending"), status)
+        error = pc.if_else(unanswered, pc.if_else(skipped, own[rows.SKIPPED], _PENDING), error)
+    columns = [
+        *conform(own.select(kept.names), kept).columns,
+        *parsed.select(session.parser.schema.names).columns,
+        *(status, found["text"], error, found["input_tokens"], found["output_tokens"], found["model"]),
+        *(as_hex(own[rows.REQUEST_ID].chunk(0)), found["job"], found["answered_at"]),
+    ]
+    return pa.table(columns, names=schema.names).cast(schema)
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.statuses: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
+        self.sent = self.reused = 0
+
+    def add(self, result: pa.Table, prefix: str, found: pa.Table, first: np.ndarray) -> None:
+        status = result[f"{prefix}llm_status"]
+        bad = pc.invert(pc.is_in(status, pa.array(["ok", "pending"])))
+        reasons = pc.utf8_slice_codeunits(result[f"{prefix}llm_error"].filter(bad).drop_null(), 0, 300)
+        for counter, column in ((self.statuses, status), (self.reasons, reasons)):
+            counter.update({item["values"]: item["counts"] for item in pc.value_counts(column).to_pylist()})
+        if len(self.reasons) > 50 * _REASONS_KEPT:
+            self.reasons = Counter(dict(self.reasons.most_common(_REASONS_KEPT)))
+        own = found["own"].filter(first).drop_null()
+        self.sent += pc.sum(own).as_py() or 0
+        self.reused += pc.sum(pc.invert(own)).as_py() or 0

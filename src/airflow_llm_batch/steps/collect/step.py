@@ -1,0 +1,68 @@
+"""The `collect` step, whole or in the parts that mapped tasks run."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+
+from airflow_llm_batch.domain.errors import QualityError
+from airflow_llm_batch.domain.replies import STATUSES
+from airflow_llm_batch.steps.collect.compaction import compact
+from airflow_llm_batch.steps.collect.results import write_results
+from airflow_llm_batch.steps.costs import total
+from airflow_llm_batch.steps.session import Session
+from airflow_llm_batch.steps.summary import Summary
+from airflow_llm_batch.store.records import Totals
+
+log = logging.getLogger(__name__)
+
+
+def collect(session: Session) -> Summary:
+    """All of it, on one machine."""
+    for worker in range(session.spec.workers):
+        collect_share(session, worker)
+    return summarise(session)
+
+
+def collect_share(session: Session, worker: int) -> None:
+    with session.step("collect"):
+        write_results(session, worker)
+
+
+def summarise(session: Session) -> Summary:
+    """Add up the shares, and fail if too many rows have no usable answer. The results stay either way."""
+    run, workers = session.run, range(session.spec.workers)
+    with session.step("collect"):
+        scans, shares = [run.scan(worker) for worker in workers], [run.collected(worker) for worker in workers]
+        rejects = sum(scan.rejects for scan in scans)
+        counts = sum((Counter(share.counts) for share in shares), Counter(skipped=rejects))
+        closed = session.own_closes()
+        totals = Totals(
+            rows=counts.total(),
+            counts={status: counts[status] for status in STATUSES if counts[status]},
+            sent=sum(share.sent for share in shares),
+            reused=sum(share.reused for share in shares),
+            jobs=sum(shard.job is not None for shard, _ in closed),
+            input_tokens=sum(close.tally.input_tokens for _, close in closed),
+            output_tokens=sum(close.tally.output_tokens for _, close in closed),
+            cost_usd=total([close.cost_usd for _, close in closed]),
+            repaired=sum(scan.repaired for scan in scans),
+            results_uri=run.results_uri,
+        )
+        run.save("summary.json", totals)
+        summary = Summary._of(run, totals)
+        log.info("%s", summary, extra={"summary": summary})
+        compact(session.store, session.spec.scope)
+
+        bad, limit = totals.rows - counts["ok"] - counts["pending"], session.limits.max_error_rate
+        if bad and bad / totals.rows > limit:
+            unreadable = Counter({f"The line cannot be read; see {run.address}/rejects/.": rejects})
+            reasons = sum((Counter(share.errors) for share in shares), unreadable)
+            listed = "".join(f"\n  {times:,} x {reason}" for reason, times in reasons.most_common(3))
+            raise QualityError(
+                f"{bad:,} of {totals.rows:,} rows ({bad / totals.rows:.1%}) have no usable answer, above "
+                f"max_error_rate ({limit:.1%}). The commonest reasons:{listed}\nThe results are saved at "
+                f"{run.results_uri}, and no table was touched. Fix the cause, or raise the limit to accept them."
+            )
+        session.note("collect", "done")
+        return summary

@@ -1,0 +1,1 @@
+"""From staged shards to answers, in one loop: observe, decide, act."""

@@ -1,0 +1,179 @@
+"""The next thing to do, as a pure function of the situation."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from airflow_llm_batch.domain.errors import BudgetError, ConfigError, LLMBatchError, QualityError
+from airflow_llm_batch.steps.infer.situation import (
+    Action,
+    Ask,
+    Carve,
+    Create,
+    Done,
+    Fail,
+    Harvest,
+    Pause,
+    Regroup,
+    Situation,
+    Stop,
+    Submit,
+    Terms,
+    least_error_rate,
+)
+from airflow_llm_batch.store.entries import Close
+from airflow_llm_batch.store.records import Lot, dollars
+
+PILOT_ABOVE = 1_000
+PILOT_RECORDS = 20
+
+
+def decide(seen: Situation) -> Action:
+    standing, flights = seen.standing, seen.flights
+    if ended := [flight for flight in flights if flight.status and flight.status.ended and not flight.trouble]:
+        return Harvest(ended)
+    if _out_of_time(seen) or _out_of_money(seen):
+        return _wind_down(seen)
+    for flight in flights:
+        if flight.job is None and not flight.trouble and not seen.crowded:
+            return Create(flight)
+    if standing.stale:
+        return Regroup()
+    if (standing.ready or standing.owing) and (objection := object_to(seen.terms, standing.closes)):
+        # What is running is paid for, so it is harvested before the run gives up.
+        return Pause() if any(flight.own for flight in flights) else Fail(objection)
+    return _pilot(seen) or _full_lots(seen) or _retries(seen) or _leftovers(seen)
+
+
+def object_to(terms: Terms, closes: Sequence[Close]) -> LLMBatchError | None:
+    """Why a run that has closed these shards should send nothing more."""
+    limits, plan = terms.limits, terms.plan
+    pilots = [close.tally for close in closes if close.pilot] if limits.pilot else []
+    checked, unusable = sum(tally.checked for tally in pilots), sum(tally.unusable for tally in pilots)
+    if unusable > max(0.5, limits.max_error_rate) * checked:
+        return QualityError(
+            f"The pilot failed: {unusable} of its {checked} answers are unusable, so the rest was not sent. Fix the "
+            "prompt, output or max_tokens and start a new run, or pass Limits(pilot=False)."
+        )
+    rate = least_error_rate(closes)
+    if rate * plan.new > limits.max_error_rate * plan.requests:
+        return QualityError(
+            f"At least {rate:.0%} of the new answers are unusable, which puts the run clearly above max_error_rate "
+            f"({limits.max_error_rate:.0%}), so the rest was not sent. Fix the cause, or raise the limit and resume."
+        )
+    answered = sum(tally.answered for tally in pilots)
+    if limits.max_cost_usd is not None and answered and all(close.pilot for close in closes):
+        rest = plan.new - answered
+        # The estimate of the input covers every row; only the length of the answers was a guess.
+        tokens = plan.input_tokens * rest / plan.new, sum(tally.output_tokens for tally in pilots) * rest / answered
+        expected = terms.tariff.expected(rest, *tokens, direct=not terms.uses_jobs, jobs=plan.jobs) or 0.0
+        if expected + sum(close.charged_usd for close in closes) > limits.max_cost_usd:
+            return BudgetError(
+                f"Going by the pilot's answers, the other {rest:,} requests would cost {dollars(expected)}, and "
+                f"max_cost_usd is {dollars(limits.max_cost_usd)}. Raise it and resume, or ask for shorter answers."
+            )
+    return None
+
+
+def budget_error(budget: float | None, remaining: int) -> BudgetError:
+    return BudgetError(
+        f"max_cost_usd ({dollars(budget)}) cannot cover the worst case of sending any more, and {remaining:,} requests "
+        "remain. Raise it and resume, or lower max_tokens and start a new run."
+    )
+
+
+def _out_of_time(seen: Situation) -> bool:
+    return seen.terms.deadline is not None and seen.now >= seen.terms.deadline
+
+
+def _out_of_money(seen: Situation) -> bool:
+    """Instances are paid by the hour, so a slow job can outrun what was reserved for it."""
+    budget = seen.terms.limits.max_cost_usd
+    running = sum(flight.running_cost for flight in seen.flights if flight.own)
+    return budget is not None and running > 0 and seen.standing.spent + running >= budget
+
+
+def _wind_down(seen: Situation) -> Action:
+    """Stop the run's own jobs and harvest them. What is still unanswered stays pending."""
+    own = [flight for flight in seen.flights if flight.own and not flight.unreachable]
+    for flight in own:
+        if not (flight.stop_sent or flight.trouble):
+            return Stop(flight)
+    if own:
+        return Pause()
+    for flight in seen.flights:
+        if flight.unreachable:
+            target = flight.open.target
+            return Fail(
+                ConfigError(
+                    f"The deadline passed while this run waited for shard {flight.shard} of run {flight.open.run}, "
+                    f"on {target.backend} in account {target.account}, {target.region}: {flight.trouble} "
+                    "Run the batch once with credentials for that account, so that the job is harvested."
+                )
+            )
+    return Regroup() if seen.standing.owing or seen.standing.stale else Done()
+
+
+def _pilot(seen: Situation) -> Action | None:
+    terms, standing = seen.terms, seen.standing
+    if not terms.limits.pilot:
+        return None
+    if standing.pilot_waiting:
+        lot = next((lot for lot in standing.ready if lot.pilot), None)
+        return _send(seen, lot) if lot else Pause()
+    if terms.proven or terms.plan.new <= PILOT_ABOVE or any(flight.own for flight in seen.flights):
+        return None
+    tried = [close for close in standing.closes if not close.fault]
+    if any(close.tally.checked or not close.pilot for close in tried) or len(tried) >= terms.limits.max_attempts:
+        return None
+    records = PILOT_RECORDS if terms.answers_directly else max(PILOT_RECORDS, terms.min_records)
+    lot = max(standing.ready, key=lambda lot: lot.records, default=None)
+    return Regroup(Carve(lot, records, pilot=True)) if lot and lot.records >= records else None
+
+
+def _full_lots(seen: Situation) -> Action | None:
+    lot = next((lot for lot in seen.standing.ready if lot.records >= seen.terms.min_records), None)
+    return _send(seen, lot) if lot else None
+
+
+def _retries(seen: Situation) -> Action | None:
+    """Wait for more to pool, unless what is owed would already make a fair job."""
+    owed = sum(close.tally.owed for _, close in seen.standing.owing)
+    running = [flight.open.records for flight in seen.flights if flight.own]
+    worthwhile = not running or owed >= max(seen.terms.min_records, min(running) / 2)
+    return Regroup() if owed and worthwhile else None
+
+
+def _leftovers(seen: Situation) -> Action:
+    """Lots below the minimum go last, since any job in flight may still bring them company."""
+    small = seen.standing.ready
+    if seen.flights:
+        return Pause()
+    if len(small) > 1 and any(lot.round != seen.standing.round for lot in small):
+        return Regroup()
+    return _send(seen, small[0]) if small and seen.terms.answers_directly else Done()
+
+
+def _send(seen: Situation, lot: Lot) -> Action:
+    terms, own = seen.terms, [flight for flight in seen.flights if flight.own]
+    budget = math.inf if terms.limits.max_cost_usd is None else terms.limits.max_cost_usd
+    room = budget - seen.standing.spent - sum(max(flight.open.reserved_usd, flight.running_cost) for flight in own)
+    if not terms.uses_jobs or lot.records < terms.min_records:
+        return Ask(lot, room) if terms.answers_directly else Done()
+    if seen.crowded or sum(not flight.unreachable for flight in seen.flights) >= terms.limits.max_jobs:
+        return Pause()
+
+    def worst(records: int) -> float:
+        return terms.tariff.worst(records, lot.size * records / lot.records, direct=False) or 0.0
+
+    if worst(lot.records) <= room:
+        return Submit(lot, worst(lot.records))
+    if own:
+        return Pause()  # they will settle for less than they reserved
+    affordable = bisect_right(range(1, lot.records), room, key=worst)
+    if affordable < terms.min_records:
+        return Fail(budget_error(budget, seen.standing.remaining))
+    records = max(terms.min_records, min(affordable, lot.records - terms.min_records))
+    return Regroup(Carve(lot, records, lot.pilot))

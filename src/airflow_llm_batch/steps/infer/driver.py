@@ -1,0 +1,110 @@
+"""Taking open shards to their jobs. Any number of runs may do this to one shard at once, and it still gets one job."""
+
+from __future__ import annotations
+
+import logging
+
+import msgspec
+
+from airflow_llm_batch.backends.base import Backend, JobBackend, Jobs
+from airflow_llm_batch.backends.registry import connect
+from airflow_llm_batch.domain.connections import Connections
+from airflow_llm_batch.domain.errors import BusyError, ConfigError, TransientError
+from airflow_llm_batch.domain.jobs import Target
+from airflow_llm_batch.store.entries import Close, Open, Started, Tally
+from airflow_llm_batch.store.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class RefusedError(ConfigError):
+    """The service will not create this job, and the shard is closed as unsent."""
+
+
+class Driver:
+    def __init__(self, store: Store, backend: Backend, connections: Connections) -> None:
+        self._store, self._backend, self._connections = store, backend, connections
+        self._services: dict[bytes, Jobs] = {}
+
+    def service(self, target: Target) -> Jobs:
+        key = msgspec.json.encode(target, order="sorted")
+        if key not in self._services:
+            if isinstance(self._backend, JobBackend):
+                self._services[key] = self._backend._jobs(target, self._connections)
+            else:
+                self._services[key] = connect(target, self._connections, self._backend._access())
+        return self._services[key]
+
+    def reconnect(self) -> None:
+        """Take new clients next time, in case the trouble was credentials that have since been renewed."""
+        self._services.clear()
+
+    def create(self, opened: Open) -> str | None:
+        """Find or create the shard's job, and name it in the log. `None` if the shard was closed meanwhile."""
+        service, uri = self.service(opened.target), self._store.shard_uri(opened.shard)
+        job = service.find(uri)
+        if job is None:
+            try:
+                job = service.submit(uri)
+            except ConfigError as error:
+                self._close_unsent(opened, str(error), fault=True)
+                raise RefusedError(str(error)) from error
+        while (shard := self._store.log.ledger.in_flight.get(opened.shard)) and shard.job is None:
+            self._store.log.commit(Started(shard=opened.shard, job=job))
+        known = self._store.log.ledger.shard(opened.shard)
+        if known and known.job != job:
+            # Another run gave the shard up while this call was under way. The job has only just been queued.
+            log.warning("Stopping the job %s: its shard %s was closed without it.", job, opened.shard)
+            service.stop(job)
+        return shard.job if shard else None
+
+    def stop(self, opened: Open, job: str | None) -> None:
+        """Stop the shard's job. One that the log does not name may still exist, and only creating it can tell."""
+        try:
+            job = job or self.create(opened)
+        except BusyError as error:
+            self._close_unsent(opened, str(error), fault=False)
+        except RefusedError:
+            return
+        if job:
+            self.service(opened.target).stop(job)
+
+    def close(self, entry: Close) -> bool:
+        """Commit the entry, unless another close comes first."""
+        while entry.shard in self._store.log.ledger.in_flight:
+            if self._store.log.commit(entry):
+                return True
+        return False
+
+    def _close_unsent(self, opened: Open, reason: str, *, fault: bool) -> None:
+        entry = Close(
+            shard=opened.shard,
+            run=opened.run,
+            scope=opened.scope,
+            ending="unsent",
+            tally=Tally(owed=opened.records),
+            cost_usd=0.0,
+            message=reason,
+            fault=fault,
+            pilot=opened.pilot,
+        )
+        while (shard := self._store.log.ledger.in_flight.get(opened.shard)) and shard.job is None:
+            self._store.log.commit(entry)
+
+
+def stop_jobs(store: Store, backend: Backend, connections: Connections, opened: list[Open]) -> int:
+    """Stop these shards' jobs, and return how many that was. Whichever run next needs them harvests what they wrote."""
+    driver, failures = Driver(store, backend, connections), []
+    for entry in opened:
+        if shard := store.log.ledger.in_flight.get(entry.shard):
+            try:
+                driver.stop(entry, shard.job)
+                log.info("Stopped %s.", shard.job or f"shard {shard.id}, which had no job")
+            except (TransientError, ConfigError) as error:
+                failures.append(f"{shard.job or shard.id}: {error}")
+    if failures:
+        raise TransientError(
+            f"{len(failures)} of {len(opened)} jobs could not be stopped, and may still be billing. Try again, or stop "
+            f"them in the AWS console. The first: {failures[0]}"
+        )
+    return len(opened)

@@ -1,0 +1,86 @@
+"""From an ended job to an answers file, with a row for every request that was sent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_llm_batch.backends.base import Jobs
+from airflow_llm_batch.domain.columns import reply_batch
+from airflow_llm_batch.domain.jobs import JobStatus
+from airflow_llm_batch.domain.replies import Reply
+from airflow_llm_batch.outputs.parsing import Parser
+from airflow_llm_batch.steps.infer.counting import Count
+from airflow_llm_batch.steps.threads import ahead
+from airflow_llm_batch.store import answers, shards
+from airflow_llm_batch.store.entries import Close, Open
+from airflow_llm_batch.store.store import Store
+
+
+def harvest(
+    store: Store, jobs: Jobs, opened: Open, job: str, status: JobStatus, parser: Parser, *, proven: bool
+) -> Close:
+    """Save the job's replies, and return the entry that would close its shard.
+
+    Unless the settings are `proven` by some answer, a job in which everything failed is a fault of configuration.
+    """
+    manifest = shards.read_manifest(store.files, opened.shard)
+    records = manifest["record"].to_numpy()
+    order = np.argsort(records)
+    count = Count(len(records), parser)
+    provenance = answers.Provenance(
+        max_tokens=opened.max_tokens,
+        model=opened.target.model,
+        job=job,
+        answered_at=status.ended_at or datetime.now(UTC),
+    )
+    returned = 0
+
+    def rows(positions: np.ndarray, replies: pa.RecordBatch) -> pa.Table:
+        count.add(positions, replies)
+        return answers.rows(manifest["id"].take(positions), replies, provenance)
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal returned
+        output = jobs.harvest(job, store.shard_uri(opened.shard), shards.shard_files(manifest))
+        # A rejected job wrote nothing, and its output folder may be just what cannot be read.
+        for replies in ahead(output) if status.phase != "rejected" or status.processed else ():
+            numbers = replies["record"].to_numpy()
+            positions = order[np.searchsorted(records, numbers, sorter=order).clip(max=len(records) - 1)]
+            ours = records[positions] == numbers
+            returned += int(ours.sum())
+            yield rows(positions, replies) if ours.all() else rows(positions[ours], replies.filter(ours))
+        if len(missing := count.missing):
+            reply = Reply("retry", error=f"The job ended {status.state} without this record. {status.message}".strip())
+            yield rows(missing, reply_batch([0], [reply]).take(np.zeros(len(missing), np.int32)))
+
+    name, size = answers.write(store.files, tables())
+    fault = None
+    if status.phase == "rejected":
+        fault = status.message or status.state
+    elif status.processed > status.errors and not returned:
+        fault = (
+            f"It reports {status.processed:,} records processed, but its output is not in the store. Look for a "
+            "lifecycle rule or a clean-up that removes it, because resuming buys these answers again."
+        )
+    elif not proven:
+        fault = count.hopeless()
+    cost = count.cost(opened.price, status.instance_seconds)
+    return Close(
+        shard=opened.shard,
+        run=opened.run,
+        scope=opened.scope,
+        ending=status.phase,
+        tally=count.tally(fault=fault is not None),
+        answers=name,
+        answers_bytes=size,
+        cost_usd=cost,
+        charged_usd=opened.reserved_usd if cost is None else cost,
+        state=status.state,
+        message=fault or status.message,
+        fault=fault is not None,
+        pilot=opened.pilot,
+    )

@@ -1,0 +1,49 @@
+"""Which other shards share requests with a run's lots."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_llm_batch.domain.identity import ID
+from airflow_llm_batch.store import answers, shards
+from airflow_llm_batch.store.files import Files
+from airflow_llm_batch.store.ledger import Ledger, Shard
+from airflow_llm_batch.store.records import Lot, Round
+
+_CACHED_SHARDS = 48
+
+
+def rivals(ledger: Ledger, current: Round, scope: str) -> list[Shard]:
+    """The shards that the round does not account for: open now, or closed since it was made.
+
+    The round's own lots share no request with one another, so they need no comparing.
+    """
+    members = {lot.shard for lot in current.lots}
+    ended = [shard for shard, close in ledger.ended_since(current.position) if close.source not in members]
+    return [shard for shard in (*ledger.in_flight.values(), *ended) if shard.scope == scope and shard.id not in members]
+
+
+class Overlaps:
+    """A shard's requests never change, so what was compared once stays true."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._known: dict[tuple[str, str], bool] = {}
+        self._staged_ids = lru_cache(_CACHED_SHARDS)(lambda shard: shards.read_ids(files, shard))
+
+    def ids(self, shard: Shard) -> pa.Array:
+        if shard.open:
+            return self._staged_ids(shard.id)
+        file = shard.answer_file
+        found = [table["id"].chunk(0) for table in answers.read(self._files, file, ["id"])] if file else []
+        return pa.chunked_array(found, ID).combine_chunks()
+
+    def among(self, lot: Lot, others: list[Shard]) -> list[Shard]:
+        for other in others:
+            if (lot.shard, other.id) not in self._known:
+                shared = pc.any(pc.is_in(self._staged_ids(lot.shard), self.ids(other))).as_py()
+                self._known[lot.shard, other.id] = bool(shared)
+        return [other for other in others if self._known[lot.shard, other.id]]

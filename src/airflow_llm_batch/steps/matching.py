@@ -1,0 +1,141 @@
+"""Joining a run's rows to the store's answers, by request id, in bounded memory.
+
+Only ids and positions enter DuckDB, which spills to disk. Users' columns and models' text never do.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from airflow_llm_batch.domain.identity import halves
+from airflow_llm_batch.steps.threads import side_by_side
+from airflow_llm_batch.store import answers
+from airflow_llm_batch.store.files import Files
+from airflow_llm_batch.store.ledger import AnswerFile
+
+ROW_BITS = 32
+"""A `place` is an answers file's number, shifted left by this, plus the row in that file."""
+
+_ANSWER, _PENDING = 2 << 56, 1 << 56
+_INSERT_ROWS = 250_000
+_READERS = 4
+
+
+@contextmanager
+def database() -> Iterator[duckdb.DuckDBPyConnection]:
+    with tempfile.TemporaryDirectory(prefix="llm-batch-") as folder:
+        config: dict[str, str | bool | int | float | list[str]] = {
+            "memory_limit": "400MB",
+            "threads": 2,
+            "temp_directory": folder,
+            "preserve_insertion_order": False,
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+        }
+        with duckdb.connect(config=config) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            yield connection
+
+
+class Inserter:
+    """Fills a table in large pieces, since each insert has a fixed cost."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection, table: str, columns: str) -> None:
+        connection.execute(f"CREATE TABLE {table} ({columns})")
+        self._connection, self._table = connection, table
+        self._held: list[pa.Table] = []
+        self._rows = 0
+
+    def add(self, *columns: object) -> None:
+        self._held.append(pa.table(columns, names=[f"c{index}" for index in range(len(columns))]))
+        self._rows += len(self._held[-1])
+        if self._rows >= _INSERT_ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._rows:
+            self._connection.from_arrow(pa.concat_tables(self._held)).insert_into(self._table)
+        self._held, self._rows = [], 0
+
+
+class Matching:
+    """Builds two tables: `rows(hi, lo, n, ...)`, and `best(hi, lo, place, settled, own)` for each id with news.
+
+    The best news is the latest answer; failing that, being pending (`place` -1); failing that, the latest error.
+    """
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection, rows: int, extra: Sequence[str] = ()) -> None:
+        self._connection = connection
+        columns = "".join(f", {name} INTEGER" for name in extra)
+        self._rows = Inserter(connection, "rows", f"hi UBIGINT, lo UBIGINT, n BIGINT{columns}")
+        self._news = Inserter(connection, "news", "hi UBIGINT, lo UBIGINT, rank BIGINT, code BIGINT, own BOOLEAN")
+        # Ids are uniform, so a few of their bits turn away most of a large store before it reaches the join.
+        self._sieve = np.zeros(1 << min(26, max(16, (16 * rows).bit_length())), bool)
+
+    def add_rows(self, first: int, ids: pa.Array, *extra: pa.Array) -> None:
+        """Rows numbered from `first`. Those with no id are left out."""
+        valid = np.flatnonzero(ids.is_valid().to_numpy(zero_copy_only=False))
+        pairs = halves(ids)[valid]
+        self._sieve[self._slots(pairs)] = True
+        self._rows.add(pairs[:, 0], pairs[:, 1], first + valid, *(column.take(valid) for column in extra))
+
+    def add_pending(self, ids: pa.Array) -> None:
+        pairs = halves(ids)[self._sieve[self._slots(halves(ids))]]
+        same = np.ones(len(pairs), np.int64)
+        self._news.add(pairs[:, 0], pairs[:, 1], same * _PENDING, same * -2, np.zeros(len(pairs), bool))
+
+    def add_answers(
+        self,
+        files: Files,
+        sources: Sequence[AnswerFile],
+        *,
+        own: frozenset[str] = frozenset(),
+        settles: Callable[[pa.Table], pa.ChunkedArray] = answers.is_answer,
+        columns: Sequence[str] = (),
+    ) -> list[int]:
+        """Look through the files, and return how many rows each holds. Errors count only in the run's `own` files."""
+
+        def look(number: int) -> tuple[int, list[tuple[object, ...]]]:
+            source, first, found = sources[number], 0, []
+            for table in answers.read(files, source, list(dict.fromkeys(["id", "outcome", "position", *columns]))):
+                pairs = halves(table["id"].chunk(0))
+                is_answer = answers.is_answer(table).to_numpy()
+                rows = np.flatnonzero(self._sieve[self._slots(pairs)] & (is_answer | (source.name in own)))
+                if len(rows):
+                    hits = table if len(rows) == len(table) else table.take(rows)
+                    rank = hits["position"].to_numpy() + is_answer[rows] * _ANSWER
+                    code = ((number << ROW_BITS) + first + rows) * 2 + settles(hits).to_numpy()
+                    found.append((pairs[rows, 0], pairs[rows, 1], rank, code, np.full(len(rows), source.name in own)))
+                first += len(table)
+            return first, found
+
+        counts = []
+        for count, found in side_by_side(look, range(len(sources)), _READERS):
+            counts.append(count)
+            for news in found:
+                self._news.add(*news)
+        return counts
+
+    def finish(self) -> None:
+        self._rows.flush()
+        self._news.flush()
+        self._connection.execute(
+            """
+            CREATE TABLE best AS SELECT hi, lo, code >> 1 AS place, code & 1 = 1 AS settled, own
+            FROM (SELECT hi, lo, arg_max(code, rank) AS code, bool_or(own) AS own FROM news GROUP BY hi, lo);
+            DROP TABLE news
+            """
+        )
+
+    def _slots(self, pairs: np.ndarray) -> np.ndarray:
+        return (pairs[:, 0] & np.uint64(len(self._sieve) - 1)).astype(np.intp)
+
+
+def batches(connection: duckdb.DuckDBPyConnection, query: str) -> Iterator[pa.RecordBatch]:
+    yield from connection.sql(query).to_arrow_reader(_INSERT_ROWS)

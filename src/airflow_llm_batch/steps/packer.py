@@ -1,0 +1,64 @@
+"""Where to cut a stream of records into balanced shards. No I/O."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from airflow_llm_batch.domain.jobs import Capacity
+
+_FILL = 0.99
+"""Shards are planned a little short of the byte limit, since a line's size is known only when it arrives."""
+
+
+def shard_count(records: int, size: float, capacity: Capacity) -> int:
+    return max(math.ceil(records / capacity.max_records), math.ceil(size / (capacity.max_bytes * _FILL)))
+
+
+class Packer:
+    """Knows in advance how many records will come and their total weight, which only roughly predicts their size.
+
+    No shard passes the capacity's maximums. Each reaches its minimum where the records allow.
+    """
+
+    def __init__(self, capacity: Capacity, records: int, weight: int) -> None:
+        self._capacity = capacity
+        self._records_left, self._weight_left = records, weight
+        self._weight_seen = self._size_seen = 0
+        self._records = self._size = 0
+        self._least = self._most = 0
+        self._target_size = math.inf
+        self.expected_records = 0
+        """About how many records the current shard will hold."""
+
+    def take(self, sizes: np.ndarray, weights: np.ndarray) -> int:
+        """How many of these records join the current shard. If not all, it is full, and the next call starts anew."""
+        if not self._records:
+            self._plan((self._size_seen + int(sizes.sum())) / max(1, self._weight_seen + int(weights.sum())))
+        ends = self._size + np.cumsum(sizes)
+        balanced = max(int(np.searchsorted(ends - sizes / 2, self._target_size)), self._least - self._records)
+        fitting = int(np.searchsorted(ends, self._capacity.max_bytes, side="right"))
+        count = max(min(balanced, fitting, self._most - self._records), 0 if self._records else 1)
+        size, weight = int(sizes[:count].sum()), int(weights[:count].sum())
+        self._records_left -= count
+        self._weight_left -= weight
+        self._weight_seen += weight
+        self._size_seen += size
+        self._records, self._size = (self._records + count, self._size + size) if count == len(sizes) else (0, 0)
+        return count
+
+    def _plan(self, size_per_weight: float) -> None:
+        capacity, records = self._capacity, self._records_left
+        size = self._weight_left * size_per_weight
+        shards = max(1, shard_count(records, size, capacity))
+        bound_by_size = shards > math.ceil(records / capacity.max_records)
+        # 130 records, at most and at least 100 a shard, are a job and 30 left over, not two halves of 65.
+        shards = max(1, min(shards, records // capacity.min_records))
+        self.expected_records = min(capacity.max_records, math.ceil(records / shards))
+        self._least = capacity.min_records
+        if bound_by_size and shards > 1:
+            self._most = min(capacity.max_records, records - (shards - 1) * capacity.min_records)
+            self._target_size = size / shards
+        else:
+            self._most, self._target_size = self.expected_records, math.inf

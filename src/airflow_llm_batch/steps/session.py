@@ -1,0 +1,145 @@
+"""One process's view of one run: what the run froze, joined with the limits and credentials of the moment."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Literal
+
+import duckdb
+import pyarrow as pa
+
+from airflow_llm_batch.backends.base import Backend, JobBackend
+from airflow_llm_batch.domain.connections import Connections
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, StoreError, TransientError
+from airflow_llm_batch.domain.jobs import Capacity
+from airflow_llm_batch.outputs.parsing import Parser, parser
+from airflow_llm_batch.steps.costs import Tariff, total
+from airflow_llm_batch.steps.definition import Definition
+from airflow_llm_batch.steps.layout import result_layout
+from airflow_llm_batch.store.entries import Close
+from airflow_llm_batch.store.ledger import Shard
+from airflow_llm_batch.store.records import Selection, Status, dollars
+from airflow_llm_batch.store.runs import Run
+from airflow_llm_batch.store.store import Store, split_address
+from airflow_llm_batch.warehouses.layout import Layout
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    def __init__(self, definition: Definition, connections: Connections, store: Store, run: Run) -> None:
+        self.definition = definition
+        self.limits = definition.limits
+        self.connections = connections
+        self.store = store
+        self.run = run
+        self.spec = run.spec
+
+    @classmethod
+    def resume(cls, definition: Definition, connections: Connections, address: str) -> Session:
+        uri, run = split_address(address)
+        with explained():
+            store = Store.at(uri, connections, definition._store_access)
+            return cls(definition, connections, store, store.run(run))
+
+    @cached_property
+    def backend(self) -> Backend:
+        """Today's back end, with the model and wire format that the run began with."""
+        live = self.definition.backend
+        if type(live).__name__ != self.spec.backend:
+            raise ConfigError(
+                f"This run's shards were written for {self.spec.backend}, and the batch now names "
+                f"{type(live).__name__}. Change it back, or start a new run (clear the shard task)."
+            )
+        return dataclasses.replace(live, **self.spec.pins)
+
+    @cached_property
+    def capacity(self) -> Capacity:
+        """What a shard may hold, within both the back end's limits and the user's."""
+        return self.backend._capacity().within(int(self.limits.shard_mb * 1e6) - 1, self.limits.shard_rows)
+
+    @cached_property
+    def uses_jobs(self) -> bool:
+        return isinstance(self.backend, JobBackend)
+
+    @cached_property
+    def answers_directly(self) -> bool:
+        return self.backend._engine(self.spec.recipe, self.connections) is not None
+
+    @cached_property
+    def tariff(self) -> Tariff:
+        generates = self.spec.recipe.output.kind not in ("scores", "embedding")
+        return Tariff(
+            job=self.backend._price(direct=False),
+            direct=self.backend._price(direct=True),
+            max_output=self.spec.recipe.max_tokens if generates else 0,
+            instances=self.capacity.instances,
+        )
+
+    @cached_property
+    def parser(self) -> Parser:
+        return parser(self.spec.recipe.output, self.definition.output)
+
+    @cached_property
+    def selection(self) -> Selection:
+        return self.run.selection()
+
+    @cached_property
+    def layout(self) -> Layout:
+        kept = pa.ipc.read_schema(pa.py_buffer(self.selection.kept_schema))
+        return result_layout(kept, self.spec.key, self.parser.schema, self.spec.prefix)
+
+    def own_closes(self) -> list[tuple[Shard, Close]]:
+        ended = self.store.log.ledger.ended_since(self.spec.position)
+        return [(shard, close) for shard, close in ended if close.run == self.spec.id]
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """`guarded`, after telling the report that the step is running."""
+        with self.guarded(name):
+            self.note(name, "running")
+            yield
+
+    @contextmanager
+    def guarded(self, name: str) -> Iterator[None]:
+        """Add to any error what the run has spent, and keep it for the report."""
+        try:
+            with explained():
+                yield
+        except LLMBatchError as error:
+            with suppress(LLMBatchError, OSError):
+                error.args = (f"{error}\n{self._spent()}",)
+                self.note(name, "failed", str(error))
+            raise
+
+    def note(self, step: str, state: Literal["running", "failed", "done"], message: str = "") -> None:
+        self.run.save("status.json", Status(step=step, state=state, at=datetime.now(UTC), message=message))
+
+    def _spent(self) -> str:
+        closes = [close for _, close in self.own_closes()]
+        answered = sum(close.tally.answered for close in closes)
+        running = sum(shard.run == self.spec.id for shard in self.store.log.ledger.in_flight.values())
+        if not (answered or running or any(close.charged_usd for close in closes)):
+            return "This run has bought nothing."
+        jobs = f" {running:,} of its jobs are not yet harvested; resuming adopts them." if running else ""
+        cost = dollars(total([close.cost_usd for close in closes]))
+        return f"This run has saved {answered:,} answers (cost: {cost}), and none will be bought again.{jobs}"
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn the disk's errors into ours."""
+    try:
+        yield
+    except PermissionError as error:
+        raise StoreError(f"{error}. Give this user access, or choose another folder.") from error
+    except (OSError, duckdb.IOException, duckdb.OutOfMemoryException) as error:
+        raise TransientError(
+            f"Reading or writing failed: {error}. If a disk is full, free space in the store and in the temporary "
+            "folder (TMPDIR), then run the task again."
+        ) from error

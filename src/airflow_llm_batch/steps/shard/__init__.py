@@ -1,0 +1,1 @@
+"""From a corpus to staged shards: `begin`, `scan`, `select` and `pack`, in that order."""

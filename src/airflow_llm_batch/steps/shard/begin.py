@@ -1,0 +1,118 @@
+"""Starting a run: refuse what can be known to fail, and freeze the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+from datetime import UTC, datetime
+
+import msgspec
+
+from airflow_llm_batch.corpus.reading import survey
+from airflow_llm_batch.domain.connections import Connections
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, require_count
+from airflow_llm_batch.domain.identity import request_settings, scope
+from airflow_llm_batch.domain.requests import Recipe
+from airflow_llm_batch.outputs.canonical import canonical
+from airflow_llm_batch.outputs.instructions import instruction
+from airflow_llm_batch.outputs.spec import describe
+from airflow_llm_batch.prompts.rows import RowTemplate
+from airflow_llm_batch.steps.definition import Definition
+from airflow_llm_batch.steps.layout import refuse_clashes
+from airflow_llm_batch.steps.session import Session, explained
+from airflow_llm_batch.store.files import Files
+from airflow_llm_batch.store.records import Origin, RunSpec
+from airflow_llm_batch.store.rows import MAX_WORKERS
+from airflow_llm_batch.store.runs import Run, new_run_id
+from airflow_llm_batch.store.store import Store
+
+
+def begin(
+    definition: Definition,
+    connections: Connections,
+    *,
+    origin: Origin | None = None,
+    workers: int = 1,
+    scratch: Files | None = None,
+) -> Session:
+    """Create a run, in the store or, for a plan, in `scratch`. The definition's templates are already filled."""
+    try:
+        with explained():
+            return _begin(definition, connections, origin, workers, scratch)
+    except LLMBatchError as error:
+        error.args = (f"{error}\nThis run has bought nothing.",)
+        raise
+
+
+def _begin(
+    definition: Definition, connections: Connections, origin: Origin | None, workers: int, scratch: Files | None
+) -> Session:
+    require_count("workers", workers, most=MAX_WORKERS)
+    corpus, prompt = definition.corpus, definition._prompt.loaded()
+    variables = msgspec.json.decode(msgspec.json.encode(dict(prompt.variables or {}), enc_hook=str))
+    template = RowTemplate(dataclasses.replace(prompt, variables=variables))
+    output = describe(definition.output)
+    recipe = Recipe(
+        output=output,
+        instruction=instruction(output),
+        system=template.system,
+        examples=tuple((question, answer) for question, answer in prompt.examples),
+        max_tokens=prompt.max_tokens,
+        temperature=prompt.temperature,
+    )
+    found = survey(corpus, template.fields, connections, optional=template.optional)
+
+    store = Store.at(definition._store_uri, connections, definition._store_access)
+    pins = definition.backend._pin(connections)
+    backend = dataclasses.replace(definition.backend, **pins)
+    backend._check(recipe, store.files.uri, documents=prompt.documents is not None)
+    if prompt.temperature is not None and "temperature" in (backend.parameters or {}):
+        raise ConfigError("temperature is set both on the Prompt and in the back end's parameters=. Keep one.")
+    settings = request_settings(
+        model=backend.model,
+        revision=backend.revision,
+        parameters=backend.parameters,
+        temperature=prompt.temperature,
+        chat_template=backend._template_identity(),
+        output=canonical(output),
+    )
+
+    now = datetime.now(UTC)
+    spec = RunSpec(
+        id=new_run_id(now),
+        started_at=now,
+        origin=origin,
+        position=store.log.ledger.head,
+        workers=workers,
+        corpus=corpus.describe(),
+        key=tuple(corpus.keys),
+        keep=tuple(name for name in corpus.keep if name not in corpus.keys),
+        template=prompt.template,
+        variables=variables,
+        documents=prompt.documents,
+        recipe=recipe,
+        backend=type(backend).__name__,
+        pins=pins,
+        settings=settings,
+        scope=scope(settings),
+        prefix=definition.prefix,
+        resend=tuple(definition.resend),
+    )
+    session = Session(definition, connections, store, Run(scratch or store.files, spec))
+    _refuse_impossible(session)
+    if scratch is None:
+        store.create()
+    session.run.save("survey.json", found)
+    session.run.save("run.json", spec)
+    return session
+
+
+def _refuse_impossible(session: Session) -> None:
+    spec, capacity = session.spec, session.capacity
+    refuse_clashes([*spec.key, *spec.keep], session.parser.schema, spec.prefix)
+    if capacity.max_records < capacity.min_records:
+        raise ConfigError(
+            f"Limits(shard_rows={capacity.max_records}) is below the {capacity.min_records} records that a job needs, "
+            "so no job could run. Raise shard_rows."
+        )
+    if session.limits.max_cost_usd is not None:
+        session.tariff.require_known(direct=not session.uses_jobs)

@@ -1,0 +1,53 @@
+"""Encoding one worker's new requests in the back end's format, and staging them as shards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_llm_batch.domain.columns import REQUESTS
+from airflow_llm_batch.domain.errors import LLMBatchError
+from airflow_llm_batch.steps.session import Session
+from airflow_llm_batch.steps.shard.spool import Spool
+from airflow_llm_batch.steps.staging import Lines, stage
+from airflow_llm_batch.steps.threads import ahead
+from airflow_llm_batch.store import rows
+from airflow_llm_batch.store.records import Lot, Scan
+
+
+def pack(session: Session, worker: int, spool: Spool) -> list[Lot]:
+    run, name = session.run, f"staged/{worker}.json"
+    scan, share = run.scan(worker), session.selection.shares[worker]
+    if (lots := run.find(name, list[Lot])) is None:
+        stream = ahead(_new_lines(session, worker, scan, spool))
+        lots = run.settle(name, stage(run.files, session.capacity, share.requests, share.size, stream), list[Lot])
+    # Deleting needs a right that nothing else in a run does; without it, `prune` clears the spool.
+    with suppress(LLMBatchError):
+        for file in scan.files:
+            spool.discard(file.name)
+    return lots
+
+
+def _new_lines(session: Session, worker: int, scan: Scan, spool: Spool) -> Iterator[Lines]:
+    encode = session.backend._encoder(session.spec.recipe)
+    marks = rows.Marks.read(session.run, session.selection.marks, worker)
+    start = 0
+    for file in scan.files:
+        new = rows.get_bits(marks.new, np.arange(start, start + file.rows))
+        offset = 0
+        for batch in spool.read(file.name) if new.any() else ():
+            chosen = np.flatnonzero(new[offset : offset + len(batch)])
+            records = rows.first_record(worker) + start + offset + chosen
+            offset += len(batch)
+            if len(chosen):
+                picked = batch if len(chosen) == len(batch) else batch.take(chosen)
+                zeros = np.zeros(len(chosen), np.int32)
+                requests = pa.record_batch(
+                    {"id": picked["id"], "record": records, "tries": zeros, "file_records": zeros}
+                )
+                lines = encode(pa.record_batch([records, picked["text"], picked["documents"]], REQUESTS))
+                yield Lines(requests, lines, picked["size"].to_numpy())
+        start += file.rows

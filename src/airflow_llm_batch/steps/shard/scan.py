@@ -1,0 +1,150 @@
+"""Reading one worker's share of the corpus into the run's rows and rejects, and its requests into the spool."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from airflow_llm_batch.corpus.reading import Chunk, Piece, Survey, read
+from airflow_llm_batch.domain.errors import ConfigError, CorpusError
+from airflow_llm_batch.domain.identity import encode
+from airflow_llm_batch.steps.session import Session
+from airflow_llm_batch.steps.shard import spool as spooling
+from airflow_llm_batch.steps.shard.requests import RequestMaker, Requests
+from airflow_llm_batch.steps.shard.spool import Spool
+from airflow_llm_batch.steps.threads import Background, ahead
+from airflow_llm_batch.store import parquet, rows
+from airflow_llm_batch.store.records import RowsFile, Scan
+from airflow_llm_batch.store.runs import Run
+
+log = logging.getLogger(__name__)
+
+_FILE_ROWS, _FILE_BYTES = 500_000, 256_000_000
+_SAMPLE_PROMPTS, _SAMPLE_LENGTH = 3, 2_000
+_LOG_SECONDS = 30
+
+
+def scan(session: Session, worker: int, spool: Spool | None) -> Scan:
+    """Each try writes under a name of its own, and the first to finish counts. A plan needs no spool."""
+    run, corpus = session.run, session.definition.corpus
+    if done := run.find(f"scans/{worker}.json", Scan):
+        return done
+    if encode(corpus.describe()) != encode(session.spec.corpus):
+        raise ConfigError("The corpus was edited after this run began. Start a new run (clear the whole task group).")
+    found = run.need("survey.json", Survey, "shard")
+    maker = RequestMaker(session)
+    pieces = _share(found.pieces, worker, 1 if corpus.limit is not None else session.spec.workers)
+    chunks = read(corpus, found, pieces, maker.template.fields, session.connections)
+
+    skipped = repaired = count = 0
+    columns: set[str] = set()
+    prompts: list[str] = []
+    logged = time.monotonic()
+    with _Writer(run, f"{worker}-{secrets.token_hex(4)}", spool) as writer, Background() as background:
+        for chunk, requests in ahead((chunk, maker.make(chunk)) for chunk in chunks):
+            _refuse_null_keys(chunk, session.spec.key)
+            background.do(writer.add, chunk, requests, maker.ids.many(requests.text, requests.documents))
+            count += len(chunk.kept)
+            skipped += requests.text.null_count
+            repaired += chunk.repaired
+            columns |= chunk.present
+            if len(prompts) < _SAMPLE_PROMPTS:
+                prompts += _samples(maker, requests, _SAMPLE_PROMPTS - len(prompts))
+            if time.monotonic() - logged > _LOG_SECONDS:
+                log.info("Read %s rows so far.", f"{count:,}")
+                logged = time.monotonic()
+    result = Scan(
+        files=writer.files,
+        rejects_file=writer.rejects_file,
+        rejects=writer.rejects,
+        skipped=skipped,
+        repaired=repaired,
+        columns=sorted(columns),
+        prompts=prompts,
+    )
+    return run.settle(f"scans/{worker}.json", result, Scan)
+
+
+def _share(pieces: Sequence[Piece], worker: int, workers: int) -> list[Piece]:
+    """A contiguous, even share by size, so that rows keep the corpus's order whatever the number of workers."""
+    sizes = np.array([piece.size + 1 for piece in pieces], np.float64)
+    owners = ((np.cumsum(sizes) - sizes / 2) / max(1.0, sizes.sum()) * workers).astype(int)
+    return [piece for piece, owner in zip(pieces, owners, strict=True) if owner == worker]
+
+
+def _refuse_null_keys(chunk: Chunk, key: Sequence[str]) -> None:
+    for name in key:
+        missing = np.flatnonzero(chunk.kept[name].is_null(nan_is_null=True).to_numpy())
+        if len(missing):
+            places = "; ".join(chunk.locate(int(row)) for row in missing[:3])
+            raise CorpusError(
+                f"The key column {name!r} has no value at {places}. Every row needs a key: fill it in, choose "
+                "another key=, or leave key= out to number the rows."
+            )
+
+
+def _samples(maker: RequestMaker, requests: Requests, count: int) -> list[str]:
+    chosen = np.flatnonzero(requests.text.is_valid().to_numpy(zero_copy_only=False))[:count]
+    prompts = map(maker.as_seen, requests.text.take(chosen).to_pylist(), requests.documents.take(chosen).to_pylist())
+    half = _SAMPLE_LENGTH // 2
+    return [text if len(text) <= _SAMPLE_LENGTH else f"{text[:half]} [...] {text[-half:]}" for text in prompts]
+
+
+class _Writer(ExitStack):
+    """Rows files, each with a spool file of the same name and length, and one rejects file."""
+
+    def __init__(self, run: Run, name: str, spool: Spool | None) -> None:
+        super().__init__()
+        self._run, self._name, self._spool = run, name, spool
+        self._current = self.enter_context(ExitStack())
+        self._schema: pa.Schema | None = None
+        self._bytes = 0
+        self.files: list[RowsFile] = []
+        self.rejects_file: str | None = None
+        self.rejects = 0
+
+    def add(self, chunk: Chunk, requests: Requests, ids: pa.Array) -> None:
+        if chunk.rejects:
+            self._add_rejects(chunk)
+        if not len(chunk.kept):
+            return
+        schema = pa.schema([*(field.with_nullable(True) for field in chunk.kept.schema), *rows.OURS])
+        table = pa.table([*chunk.kept.columns, ids, requests.skipped, requests.size, requests.tokens], schema)
+        if schema != self._schema or self.files[-1].rows >= _FILE_ROWS or self._bytes >= _FILE_BYTES:
+            self._next_file(schema)
+        self._rows.write_table(table)
+        spooled = pa.record_batch([ids, requests.size, requests.text, requests.documents], spooling.SCHEMA)
+        if self._spool:
+            self._requests.write_batch(spooled)
+        self.files[-1] = RowsFile(self.files[-1].name, self.files[-1].rows + len(table))
+        self._bytes += table.nbytes + spooled.nbytes
+
+    def _next_file(self, schema: pa.Schema) -> None:
+        self._current.close()
+        name = f"{self._name}-{len(self.files):05}"
+        self._rows = self._current.enter_context(
+            parquet.writing(self._run.files, rows.rows_path(self._run, name), schema)
+        )
+        if self._spool:
+            self._requests = self._current.enter_context(self._spool.writing(name))
+        self._schema, self._bytes = schema, 0
+        self.files.append(RowsFile(name, 0))
+
+    def _add_rejects(self, chunk: Chunk) -> None:
+        if self.rejects_file is None:
+            self.rejects_file = f"rejects/{self._name}.parquet"
+            path = self._run.path(self.rejects_file)
+            self._rejects = self.enter_context(parquet.writing(self._run.files, path, rows.REJECTS))
+            first = chunk.rejects[0]
+            log.warning("Skipping %s, line %s: %s All such lines go to %s/%s.", first.file, first.line, first.error,
+                        self._run.files.uri, path)  # fmt: skip
+        columns = zip(*map(msgspec.structs.astuple, chunk.rejects), strict=True)
+        self._rejects.write_table(pa.table(list(map(list, columns)), rows.REJECTS))
+        self.rejects += len(chunk.rejects)

@@ -1,0 +1,160 @@
+"""The part of `shard` that sees the whole corpus: the key check, de-duplication, and what the store already answers."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_llm_batch.corpus.reading import Survey, missing_column
+from airflow_llm_batch.corpus.types import conform, unify
+from airflow_llm_batch.domain.columns import REPLIES
+from airflow_llm_batch.domain.errors import CorpusError
+from airflow_llm_batch.steps.matching import ROW_BITS, Inserter, Matching, batches, database
+from airflow_llm_batch.steps.session import Session
+from airflow_llm_batch.steps.shard.planning import Demand, History, make_plan
+from airflow_llm_batch.steps.shard.requests import row_template
+from airflow_llm_batch.store import answers, rows
+from airflow_llm_batch.store.ledger import AnswerFile
+from airflow_llm_batch.store.records import Scan, Selection, Share
+
+
+def select(session: Session) -> Selection:
+    run, spec = session.run, session.spec
+    if done := run.find("selection.json", Selection):
+        return done
+    scans = [run.scan(worker) for worker in range(spec.workers)]
+    kept = _kept_schema(session, scans)
+    with database() as connection:
+        _refuse_repeated_keys(connection, session, scans, kept)
+        ledger = session.store.log.refresh()
+        sources = [file for file in ledger.answers.values() if file.scope == spec.scope]
+        _match(connection, session, scans, sources)
+        marks = f"marks/{secrets.token_hex(4)}"
+        shares, demand, hits = _mark(connection, session, scans, marks)
+    history = History.of(session)
+    selection = Selection(
+        position=ledger.head,
+        kept_schema=kept.serialize().to_pybytes(),
+        hits=[sources[number] for number in hits],
+        proven=history.proof is not None,
+        shares=shares,
+        marks=marks,
+        plan=make_plan(session, scans, demand, history),
+    )
+    return run.settle("selection.json", selection, Selection)
+
+
+def _kept_schema(session: Session, scans: Sequence[Scan]) -> pa.Schema:
+    spec, files = session.spec, [file for scan in scans for file in scan.files]
+    if not files:
+        return pa.schema([(name, pa.null()) for name in (*spec.key, *spec.keep)])
+    # Only after the last line is it certain that no line of a JSONL corpus has a column.
+    present = {name for scan in scans for name in scan.columns}
+    for name in (*spec.keep, *row_template(spec).fields):
+        if name not in present:
+            raise missing_column(name, [*present, *session.run.need("survey.json", Survey, "shard").columns])
+    return unify(rows.kept_schema(session.run, file) for file in files)
+
+
+def _refuse_repeated_keys(
+    connection: duckdb.DuckDBPyConnection, session: Session, scans: Sequence[Scan], kept: pa.Schema
+) -> None:
+    key = session.spec.key
+    if session.definition.corpus.key is None:
+        return
+    schema = pa.schema([kept.field(name) for name in key])
+    integers = [pa.types.is_signed_integer(field.type) for field in schema]
+    names = ", ".join(f"k{index}" for index in range(len(key)))
+    columns = ", ".join(f"k{index} {'BIGINT' if whole else 'BLOB'}" for index, whole in enumerate(integers))
+    keys = Inserter(connection, "keys", columns)
+    for file in (file for scan in scans for file in scan.files):
+        for table in rows.read(session.run, file, key):
+            keys.add(*map(_comparable, conform(table.select(key), schema).columns))
+    keys.flush()
+    query = f"SELECT count(*) OVER (), count(*), {names} FROM keys GROUP BY {names} HAVING count(*) > 1"
+    if repeated := connection.execute(f"{query} ORDER BY 2 DESC, {names} LIMIT 5").fetchall():
+        examples = "; ".join(f"{', '.join(map(_shown, values))} ({times:,} rows)" for _, times, *values in repeated)
+        raise CorpusError(
+            f"{repeated[0][0]:,} values of the key {', '.join(key)} stand in more than one row, such as {examples}. "
+            "Each result needs its own key: remove the repeats, add a column to key=, or leave key= out."
+        )
+    connection.execute("DROP TABLE keys")
+
+
+def _comparable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_signed_integer(column.type):
+        return column.cast(pa.int64())
+    if isinstance(column.type, pa.BaseExtensionType):
+        column = column.cast(column.type.storage_type)
+    if "binary" not in str(column.type):
+        column = column.cast(pa.large_string())
+    return column.cast(pa.large_binary())
+
+
+def _shown(value: bytes | int) -> str:
+    return repr(value.decode(errors="backslashreplace")[:80] if isinstance(value, bytes) else value)
+
+
+def _match(
+    connection: duckdb.DuckDBPyConnection, session: Session, scans: Sequence[Scan], sources: Sequence[AnswerFile]
+) -> None:
+    matching = Matching(connection, sum(scan.rows for scan in scans), extra=("size", "tokens"))
+    for worker, scan in enumerate(scans):
+        first = rows.first_record(worker)
+        for file in scan.files:
+            for table in rows.read(session.run, file, (rows.REQUEST_ID, rows.SIZE, rows.TOKENS)):
+                matching.add_rows(first, *(column.chunk(0) for column in table.columns))
+                first += len(table)
+    columns = ["max_tokens", *(REPLIES.names if session.spec.resend else ())]
+    matching.add_answers(session.store.files, sources, settles=_settles(session), columns=columns)
+    matching.finish()
+
+
+def _settles(session: Session) -> Callable[[pa.Table], pa.ChunkedArray]:
+    spec, parser = session.spec, session.parser
+
+    def settles(table: pa.Table) -> pa.ChunkedArray:
+        settled = answers.settles(table, spec.recipe.max_tokens)
+        if not spec.resend:
+            return settled
+        status = parser.parse(table.select(REPLIES.names))["llm_status"].cast(pa.string())
+        unwanted = pc.and_(pc.is_in(status, pa.array(spec.resend)), pc.less_equal(table["position"], spec.position))
+        return pc.and_not(settled, unwanted)
+
+    return settles
+
+
+def _mark(
+    connection: duckdb.DuckDBPyConnection, session: Session, scans: Sequence[Scan], folder: str
+) -> tuple[list[Share], Demand, list[int]]:
+    """Save each worker's marks, and return its share, the run's demand, and the numbers of the files that it reuses."""
+    query = f"""
+        SELECT n, size, tokens, NOT coalesce(settled, false) AS new, coalesce(place >> {ROW_BITS}, -1) AS file
+        FROM (SELECT hi, lo, min(n) AS n, min(size) AS size, min(tokens) AS tokens FROM rows GROUP BY hi, lo)
+        LEFT JOIN best USING (hi, lo)
+    """
+    marks = [rows.Marks.empty(scan.rows) for scan in scans]
+    counts, sizes, hits = np.zeros(len(scans), np.int64), np.zeros(len(scans)), set()
+    requests = tokens = 0
+    for batch in batches(connection, query):
+        numbers, new = batch["n"].to_numpy(), batch["new"].to_numpy(zero_copy_only=False)
+        workers = numbers >> rows.WORKER_BITS
+        for worker in np.flatnonzero(np.bincount(workers)).tolist():
+            own = workers == worker
+            rows.set_bits(marks[worker].first, numbers[own] - rows.first_record(worker))
+            rows.set_bits(marks[worker].new, numbers[own & new] - rows.first_record(worker))
+        counts += np.bincount(workers[new], minlength=len(scans))
+        requests += len(batch)
+        sizes += np.bincount(workers[new], batch["size"].to_numpy()[new], minlength=len(scans))
+        tokens += int(batch["tokens"].to_numpy()[new].sum())
+        hits.update(pc.unique(batch["file"]).to_pylist())
+    for worker, own_marks in enumerate(marks):
+        own_marks.write(session.run, folder, worker)
+    demand = Demand(requests=requests, new=int(counts.sum()), size=int(sizes.sum()), input_tokens=tokens)
+    shares = [Share(requests=int(count), size=int(size)) for count, size in zip(counts, sizes, strict=True)]
+    return shares, demand, sorted(hits - {-1})

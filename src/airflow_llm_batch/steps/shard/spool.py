@@ -1,0 +1,42 @@
+"""Rendered requests, kept between `scan` and `pack` so that the corpus is read once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from airflow_llm_batch.domain.identity import ID
+from airflow_llm_batch.store.files import Files
+
+SCHEMA = pa.schema([("id", ID), ("size", pa.int32()), ("text", pa.large_string()), ("documents", pa.large_string())])
+
+
+class Spool:
+    """On this machine's temporary disk, or in the run's folder when other machines must read it."""
+
+    def __init__(self, files: Files, folder: str, *, compress: bool) -> None:
+        self._files, self._folder = files, folder
+        self._options = pa.ipc.IpcWriteOptions(compression="lz4" if compress else None, use_threads=False)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[pa.ipc.RecordBatchFileWriter]:
+        with (
+            self._files.writing(self._path(name)) as draft,
+            pa.OSFile(str(draft), "wb") as sink,
+            pa.ipc.new_file(sink, SCHEMA, options=self._options) as writer,
+        ):
+            yield writer
+
+    def read(self, name: str) -> Iterator[pa.RecordBatch]:
+        with self._files.open(self._path(name)) as source:
+            reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+            for index in range(reader.num_record_batches):
+                yield reader.get_batch(index)
+
+    def discard(self, name: str) -> None:
+        self._files.delete([self._path(name)])
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}.arrow"

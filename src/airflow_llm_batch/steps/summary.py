@@ -1,0 +1,74 @@
+"""What a finished run hands back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import msgspec
+import pyarrow as pa
+
+from airflow_llm_batch.store import parquet
+from airflow_llm_batch.store.records import Totals, dollars
+from airflow_llm_batch.store.runs import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """The account of one run.
+
+    :param counts: rows by status. They sum to `rows`, and a status with none reads as 0.
+    :param sent: distinct requests that this run sent.
+    :param reused: distinct requests that another run's answers served.
+    :param cost_usd: new spend only, as are the tokens and jobs. `None` if unknown.
+    :param repaired: corpus values in which a lone surrogate or a bad byte became U+FFFD.
+    :param results_uri: a folder of Parquet files, with one row for each corpus row that could be read.
+    """
+
+    rows: int
+    counts: Mapping[str, int]
+    sent: int
+    reused: int
+    jobs: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    repaired: int
+    results_uri: str
+    _run: Run = field(repr=False, compare=False)
+
+    @classmethod
+    def _of(cls, run: Run, totals: Totals) -> Summary:
+        return cls(**{**msgspec.structs.asdict(totals), "counts": Counter(totals.counts)}, _run=run)
+
+    def to_arrow(self) -> pa.Table:
+        """All results, in the corpus's order and in memory."""
+        return pa.concat_tables(parquet.read(self._run.files, path) for path in result_paths(self._run))
+
+    def to_pandas(self) -> pd.DataFrame:
+        """`to_arrow` as a frame. Integer and boolean columns keep their type where they have nulls."""
+        import pandas as pd
+
+        def exact(kind: pa.DataType) -> object:
+            return pd.ArrowDtype(kind) if pa.types.is_integer(kind) or pa.types.is_boolean(kind) else None
+
+        return self.to_arrow().to_pandas(types_mapper=exact)
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{rows:,} {status}" for status, rows in self.counts.items())
+        repaired = f" {self.repaired:,} corpus values had characters replaced by U+FFFD." if self.repaired else ""
+        return (
+            f"{self.rows:,} rows{f': {counts}' if counts else ''}.{repaired}\n"
+            f"Sent {self.sent:,} requests ({self.jobs:,} jobs) and reused {self.reused:,} answers. "
+            f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out; cost {dollars(self.cost_usd)}.\n"
+            f"Results: {self.results_uri}"
+        )
+
+
+def result_paths(run: Run) -> Iterator[str]:
+    return (run.path(name) for worker in range(run.spec.workers) for name in run.collected(worker).files)

@@ -1,0 +1,99 @@
+"""The log's entries. Their JSON is format 1: fields may be added with defaults, never changed."""
+
+from __future__ import annotations
+
+import secrets
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+
+from airflow_llm_batch.domain.jobs import Phase, Target
+from airflow_llm_batch.domain.prices import Price
+
+
+def new_id() -> str:
+    """128 random bits."""
+    return secrets.token_hex(16)
+
+
+class _Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+    nonce: str = msgspec.field(default_factory=new_id)
+    """Lets a writer whose reply was lost recognise its own entry."""
+    at: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
+    """For people. No decision reads it."""
+
+
+class Open(_Entry, frozen=True, kw_only=True, tag="open"):
+    """Claims a shard's requests for one job."""
+
+    shard: str
+    run: str
+    scope: str
+    target: Target
+    records: int
+    attempt: int
+    max_tokens: int
+    price: Price | None = None
+    reserved_usd: float = 0.0
+    owner: str | None = None
+    """The Airflow run and task group, whose teardown may stop the job."""
+    pilot: bool = False
+
+
+class Started(_Entry, frozen=True, kw_only=True, tag="job"):
+    """Names the job of an open shard, which from here on cannot be closed as unsent."""
+
+    shard: str
+    job: str
+
+
+class Tally(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What came of a shard's requests."""
+
+    answered: int = 0
+    failed: int = 0
+    """Errors that sending again would not mend."""
+    owed: int = 0
+    """Requests to send again, if they have attempts left."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    checked: int = 0
+    """How many of the answered and failed ones were sampled and parsed."""
+    unusable: int = 0
+    """How many of those were not `ok`."""
+
+
+class Close(_Entry, frozen=True, kw_only=True, tag="close"):
+    """Ends a shard and names its answers file. Direct calls commit one with no `Open`."""
+
+    shard: str
+    run: str
+    """The run that sent the requests, whichever run harvested them."""
+    scope: str
+    ending: Phase | Literal["unsent", "direct"]
+    tally: Tally
+    answers: str | None = None
+    answers_bytes: int = 0
+    cost_usd: float | None = None
+    charged_usd: float = 0.0
+    """What counts against the budget: the cost, or the worst case where the cost is unknown."""
+    state: str = ""
+    message: str = ""
+    fault: bool = False
+    """The configuration is to blame, so no attempt was used."""
+    source: str | None = None
+    """For direct calls, the staged shard that the requests came from."""
+    pilot: bool = False
+
+
+class Compact(_Entry, frozen=True, kw_only=True, tag="compact"):
+    """Names one answers file that holds every answer of several small ones."""
+
+    scope: str
+    answers: str
+    answers_bytes: int
+    replaces: tuple[str, ...]
+
+
+Entry = Open | Started | Close | Compact

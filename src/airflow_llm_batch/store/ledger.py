@@ -1,0 +1,91 @@
+"""What the log says, up to some entry."""
+
+from __future__ import annotations
+
+import msgspec
+
+from airflow_llm_batch.store.entries import Close, Compact, Entry, Open, Started
+
+
+class AnswerFile(msgspec.Struct, frozen=True):
+    name: str
+    scope: str
+    position: int
+    size: int
+
+
+class Shard(msgspec.Struct, omit_defaults=True):
+    """A shard that the log knows. Direct calls have a `close` and no `open`."""
+
+    id: str
+    open: Open | None = None
+    opened: int = 0
+    job: str | None = None
+    close: Close | None = None
+    closed: int = 0
+
+    @property
+    def run(self) -> str:
+        return self._first.run
+
+    @property
+    def scope(self) -> str:
+        return self._first.scope
+
+    @property
+    def answer_file(self) -> AnswerFile | None:
+        """The file that its close names, errors included."""
+        if self.close is None or self.close.answers is None:
+            return None
+        return AnswerFile(self.close.answers, self.scope, self.closed, self.close.answers_bytes)
+
+    @property
+    def _first(self) -> Open | Close:
+        entry = self.open or self.close
+        assert entry is not None
+        return entry
+
+
+class Ledger(msgspec.Struct):
+    """A fold of the log. `opened`, `closed` and `position` are places in it, and the only measure of age."""
+
+    head: int = 0
+    in_flight: dict[str, Shard] = {}
+    ended: dict[str, Shard] = {}
+    """In the order of their closing."""
+    answers: dict[str, AnswerFile] = {}
+    """The files that together hold every answer."""
+
+    def shard(self, shard: str) -> Shard | None:
+        return self.in_flight.get(shard) or self.ended.get(shard)
+
+    def ended_since(self, position: int) -> list[tuple[Shard, Close]]:
+        found = []
+        for shard in reversed(self.ended.values()):
+            if shard.closed <= position:
+                break
+            assert shard.close is not None
+            found.append((shard, shard.close))
+        return found[::-1]
+
+    def apply(self, entry: Entry) -> None:
+        """Take in the entry at `head + 1`. Of two entries that say the same about a shard, the first wins."""
+        self.head += 1
+        match entry:
+            case Open() if self.shard(entry.shard) is None:
+                self.in_flight[entry.shard] = Shard(entry.shard, open=entry, opened=self.head)
+            case Started() if (shard := self.in_flight.get(entry.shard)) and shard.job is None:
+                shard.job = entry.job
+            case Close() if entry.shard not in self.ended:
+                shard = self.in_flight.pop(entry.shard, None) or Shard(entry.shard)
+                shard.close, shard.closed = entry, self.head
+                self.ended[entry.shard] = shard
+                if entry.answers and entry.tally.answered:
+                    self._add_answers(entry.answers, entry)
+            case Compact():
+                for name in entry.replaces:
+                    self.answers.pop(name, None)
+                self._add_answers(entry.answers, entry)
+
+    def _add_answers(self, name: str, entry: Close | Compact) -> None:
+        self.answers[name] = AnswerFile(name, entry.scope, self.head, entry.answers_bytes)

@@ -1,0 +1,198 @@
+"""What a run keeps in its folder, as JSON. Fields may be added with defaults, never changed."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+
+from airflow_llm_batch.domain.requests import Recipe
+from airflow_llm_batch.store.ledger import AnswerFile
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """The Airflow run, and the task group in it, that started a run."""
+
+    dag_id: str
+    run_id: str
+    group_id: str = ""
+
+    @property
+    def owner(self) -> str:
+        return msgspec.json.encode([self.dag_id, self.run_id, self.group_id]).decode()
+
+
+class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """`run.json`: all that a run freezes, so that editing the DAG cannot change a run that has begun."""
+
+    id: str
+    started_at: datetime
+    origin: Origin | None = None
+    position: int
+    """The log's head when the run began. Every entry of this run lies beyond it."""
+    workers: int
+    corpus: dict[str, Any]
+    key: tuple[str, ...]
+    keep: tuple[str, ...]
+    template: str
+    variables: dict[str, Any]
+    documents: str | None
+    recipe: Recipe
+    backend: str
+    pins: dict[str, Any]
+    settings: dict[str, Any]
+    """What the request id covers besides the messages."""
+    scope: str
+    prefix: str
+    resend: tuple[str, ...]
+
+
+class RowsFile(msgspec.Struct, frozen=True):
+    name: str
+    rows: int
+
+
+class Scan(msgspec.Struct, frozen=True, kw_only=True):
+    """What one worker found in its share of the corpus."""
+
+    files: list[RowsFile]
+    rejects_file: str | None
+    rejects: int
+    skipped: int
+    repaired: int
+    columns: list[str]
+    prompts: list[str]
+    """A few, as the model sees them."""
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """What a run would do and cost. A cost of `None` is unknown."""
+
+    rows: int
+    skipped: int
+    """Rows that cannot be read or rendered, or that fit no job."""
+    requests: int
+    """Distinct requests."""
+    answered: int
+    """Distinct requests that the store already answers."""
+    new: int
+    shards: int
+    jobs: int
+    leftovers: int
+    """Requests too few for a job."""
+    input_tokens: int
+    output_tokens: int
+    expected_cost_usd: float | None
+    worst_cost_usd: float | None
+    prompts: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.rows:,} rows ({self.skipped:,} skipped) make {self.requests:,} distinct requests: "
+            f"{self.answered:,} already answered, {self.new:,} to send.",
+            f"{self.shards:,} shards, {self.jobs:,} jobs; about {self.input_tokens:,} tokens in and "
+            f"{self.output_tokens:,} out.",
+            f"Expected cost {dollars(self.expected_cost_usd)}; worst case {dollars(self.worst_cost_usd)}.",
+            *self.notes,
+            *(f"--- prompt {number} ---\n{prompt}" for number, prompt in enumerate(self.prompts, 1)),
+        ]
+        return "\n".join(lines)
+
+
+class Share(msgspec.Struct, frozen=True, kw_only=True):
+    """How much one worker has to stage."""
+
+    requests: int
+    size: int
+
+
+class Selection(msgspec.Struct, frozen=True, kw_only=True):
+    """Which requests are new, as of one place in the log."""
+
+    position: int
+    kept_schema: bytes
+    """The key and kept columns over the whole corpus, as an Arrow schema."""
+    hits: list[AnswerFile]
+    """The answers files that this run reuses."""
+    proven: bool
+    """An earlier run with these settings got `ok` answers."""
+    shares: list[Share]
+    marks: str
+    """The folder with each worker's bitmaps of first and of new requests."""
+    plan: Plan
+
+
+class Lot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A staged shard, holding requests that the run still needs."""
+
+    shard: str
+    records: int
+    size: int
+    attempt: int = 1
+    round: int = -1
+    """The round that pooled it, if any did."""
+    max_records: int | None = None
+    """After a time-out, the size of shard in which its requests may go again."""
+    held_by: tuple[str, ...] = ()
+    """Open shards that already claim all its requests. It waits for them."""
+    pilot: bool = False
+
+
+class Round(msgspec.Struct, frozen=True, kw_only=True):
+    """Every request that the run needed at `position` in the log, each in exactly one lot.
+
+    A round is derived from the one before and the log. It saves deriving again; it never permits a purchase.
+    """
+
+    number: int
+    position: int
+    lots: list[Lot]
+
+
+class Collected(msgspec.Struct, frozen=True, kw_only=True):
+    """What one worker wrote to `results/`."""
+
+    files: list[str]
+    counts: dict[str, int]
+    sent: int
+    reused: int
+    errors: dict[str, int]
+    """The commonest reasons for a row not being `ok`."""
+
+
+class Totals(msgspec.Struct, frozen=True, kw_only=True):
+    """`summary.json`."""
+
+    rows: int
+    counts: dict[str, int]
+    sent: int
+    reused: int
+    jobs: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    repaired: int
+    results_uri: str
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    """The step that a run last worked on. For people: no decision reads it."""
+
+    step: str
+    state: Literal["running", "failed", "done"]
+    at: datetime
+    message: str = ""
+
+
+def dollars(amount: float | None) -> str:
+    if amount is None:
+        return "unknown"
+    return (
+        f"${amount:,.2f}" if amount == 0 or amount >= 0.1 else f"${amount:.4f}" if amount >= 1e-4 else "under $0.0001"
+    )

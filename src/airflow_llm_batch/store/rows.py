@@ -1,0 +1,71 @@
+"""A run's rows: the key and kept columns of each, its request id, and two marks that say which requests are new."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_llm_batch.domain.identity import ID
+from airflow_llm_batch.store import parquet
+from airflow_llm_batch.store.files import write
+from airflow_llm_batch.store.records import RowsFile
+from airflow_llm_batch.store.runs import Run
+
+# These share a file with the user's columns, hence the long names.
+REQUEST_ID, SKIPPED, SIZE, TOKENS = (f"__llm_batch_{name}" for name in ("id", "skipped", "size", "tokens"))
+OURS = pa.schema([(REQUEST_ID, ID), (SKIPPED, pa.string()), (SIZE, pa.int32()), (TOKENS, pa.int32())])
+
+REJECTS = pa.schema([("file", pa.string()), ("line", pa.int64()), ("error", pa.string()), ("text", pa.string())])
+
+WORKER_BITS = 36
+MAX_WORKERS = 256
+
+
+def first_record(worker: int) -> int:
+    """Rows are numbered from here, in the order read. A request's `record` is the number of its first row."""
+    return worker << WORKER_BITS
+
+
+def read(run: Run, file: RowsFile, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    return (table.combine_chunks() for table in parquet.row_groups(run.files, rows_path(run, file.name), columns))
+
+
+def kept_schema(run: Run, file: RowsFile) -> pa.Schema:
+    with parquet.reading(run.files, rows_path(run, file.name)) as source:
+        return pa.schema([field for field in source.schema_arrow if field.name not in OURS.names])
+
+
+def rows_path(run: Run, name: str) -> str:
+    return run.path(f"rows/{name}.parquet")
+
+
+class Marks(NamedTuple):
+    """One bit for each of a worker's rows."""
+
+    first: np.ndarray
+    """No earlier row in the run makes the same request."""
+    new: np.ndarray
+    """It is first, and the store does not answer it."""
+
+    @classmethod
+    def empty(cls, rows: int) -> Marks:
+        return cls(*np.zeros((2, (rows + 7) // 8), np.uint8))
+
+    @classmethod
+    def read(cls, run: Run, folder: str, worker: int) -> Marks:
+        return cls(*np.frombuffer(run.files.read(run.path(f"{folder}/{worker}.bits")), np.uint8).reshape(2, -1))
+
+    def write(self, run: Run, folder: str, worker: int) -> None:
+        write(run.files, run.path(f"{folder}/{worker}.bits"), self.first.tobytes() + self.new.tobytes())
+
+
+def set_bits(bits: np.ndarray, rows: np.ndarray) -> None:
+    np.bitwise_or.at(bits, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
+
+
+def get_bits(bits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    found: np.ndarray = (bits[rows >> 3] >> (rows & 7)) & 1 == 1
+    return found

@@ -1,0 +1,81 @@
+"""A store's address, its format version, and the way in."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgspec
+
+from airflow_llm_batch.domain.connections import AwsAccess, Connections
+from airflow_llm_batch.domain.errors import ConfigError, StoreError
+from airflow_llm_batch.store import shards
+from airflow_llm_batch.store.files import Files, LocalFiles, damaged, read_json
+from airflow_llm_batch.store.log import Log
+from airflow_llm_batch.store.runs import Run
+
+FORMAT = 1
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+class Store:
+    """Opening a store writes nothing. It fails if a newer release wrote the store."""
+
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.log = Log(files)
+        found = read_json(files, "format.json", _Format)
+        if found is None and files.sizes("log"):
+            # Another run may have made both since the first look.
+            found = read_json(files, "format.json", _Format)
+            if found is None:
+                raise damaged(files, "format.json", "the log exists without it")
+        if found and found.format > FORMAT:
+            raise StoreError(
+                f"The store {files.uri} has format {found.format}, and this release reads up to {FORMAT}. "
+                "Upgrade airflow-provider-llm-batch."
+            )
+        self.exists = found is not None
+
+    @classmethod
+    def at(cls, uri: str, connections: Connections, access: AwsAccess) -> Store:
+        return cls(open_files(uri, connections, access))
+
+    def create(self) -> None:
+        if not self.exists:
+            self.files.create("format.json", msgspec.json.encode(_Format(FORMAT)))
+            self.exists = True
+
+    def shard_uri(self, shard: str) -> str:
+        return f"{self.files.uri}/{shards.folder(shard)}"
+
+    def run(self, run: str) -> Run:
+        return Run.open(self.files, run)
+
+    def run_ids(self) -> list[str]:
+        """Oldest first."""
+        return self.files.folders("runs")
+
+
+def open_files(uri: str, connections: Connections, access: AwsAccess) -> Files:
+    if uri.startswith("s3://"):
+        from airflow_llm_batch.store.s3 import S3Files
+
+        return S3Files(uri.rstrip("/"), lambda: connections.aws_client("s3", access))
+    if "://" in uri and not uri.startswith("file://"):
+        raise ConfigError(f"The store must be an s3:// address or a folder on disk, not {uri.split('://')[0]}://.")
+    root = Path(unquote(uri.removeprefix("file://")) if uri.startswith("file://") else uri).expanduser().resolve()
+    if obstacle := next((path for path in (root, *root.parents) if path.is_file()), None):
+        raise ConfigError(f"The store {root} must be a folder, but {obstacle} is a file. Choose another store=.")
+    return LocalFiles(root)
+
+
+def split_address(address: str) -> tuple[str, str]:
+    """The store and the run's id in a run's address, `<store>/runs/<id>`."""
+    store, found, run = str(address).rstrip("/").rpartition("/runs/")
+    if not found or not run.replace("-", "").isalnum():
+        raise ConfigError(f"{address!r} is not the address of a run. The shard task returns one: <store>/runs/<id>.")
+    return store, run
