@@ -63,9 +63,8 @@ class ChatRuntime(MLModel):
         max_tokens = arguments.pop("max_tokens", 256)
         if unknown := arguments.keys() - SAMPLING:
             raise MLServerError(f"Unknown parameters {sorted(unknown)}. Known: {sorted(SAMPLING)}.", NOT_IMPLEMENTED)
-        sample = bool(arguments.get("temperature"))
-        if not sample:
-            arguments.pop("temperature", None)
+        if temperature := arguments.pop("temperature", None):
+            arguments["temperature"] = float(temperature)
 
         # The template writes the BOS token where the model wants one, so the tokenizer must not add another.
         inputs = self._tokenizer(self._prompt(payload), add_special_tokens=False, return_tensors="pt")
@@ -76,7 +75,7 @@ class ChatRuntime(MLModel):
             inputs["input_ids"].to(self._model.device),
             attention_mask=inputs["attention_mask"].to(self._model.device),
             max_new_tokens=min(max_tokens, self._window - length),
-            do_sample=sample,
+            do_sample=bool(temperature),
             **arguments,
         )[0].tolist()
 
@@ -104,6 +103,11 @@ class ChatRuntime(MLModel):
                 "one that uses them.",
                 NOT_IMPLEMENTED,
             )
+        for index, document in enumerate(documents):
+            changed = {name: f"{value}?" if isinstance(value, str) else value for name, value in document.items()}
+            others = [*documents[:index], changed, *documents[index + 1 :]]
+            if changed != document and prompt == self._render(messages, others):
+                raise InferenceError(f"The chat template reads no field of document {index + 1}: {sorted(document)}.")
         return prompt
 
     def _render(self, messages: list[dict[str, str]], documents: list[dict[str, Any]]) -> str:

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import ipaddress
 import json
 import math
 import re
-import threading
-import time
+import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, Any
+from http.client import HTTPException
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 import msgspec
 
 from airflow_llm_batch.backends.base import DirectBackend
+from airflow_llm_batch.backends.transport import Response, TooLargeError, Transport
 from airflow_llm_batch.domain.connections import Connection, Connections
 from airflow_llm_batch.domain.errors import BusyError, ConfigError, TransientError, require_count
 from airflow_llm_batch.domain.replies import Reply
 
-if TYPE_CHECKING:
-    import httpx
-
-MAX_REPLY_BYTES = 64_000_000
-_CONNECT_SECONDS = 10
 _MESSAGE_LENGTH = 500
 _CHECK_KEY = "Check the key, which is the password of the connection given as conn_id=."
 _CHECK_ADDRESS = "Check the address and the model's name."
@@ -38,7 +33,7 @@ _FATAL = {
     404: _CHECK_ADDRESS,
     405: _CHECK_ADDRESS,
     407: "Check the proxy's credentials.",
-    501: "Change the server's settings, or what the batch asks of it.",
+    501: "As it is set up, the server cannot run this batch.",
 }
 # llama.cpp reports an input too long to embed as a fault of its own.
 _TOO_LONG = re.compile(r"input.* too large to process|exceeds the available context size")
@@ -93,63 +88,50 @@ class Server:
     """JSON calls to one server, from any thread. Redirects are never followed, so rows and key go nowhere else."""
 
     def __init__(self, url: str, *, key: str, timeout: float, headers: Mapping[str, str]) -> None:
-        import httpx
-
         self.url = url.rstrip("/")
         self._timeout = timeout
         self._secrets = {key, json.dumps(key)[1:-1], key.replace("/", "\\/"), quote(key, safe="")} - {""}
-        self._headers = {"Content-Type": "application/json", "User-Agent": "llm-batch", **headers}
-        if key:
-            self._headers["Authorization"] = f"Bearer {key}"
-        self._tls = httpx.create_ssl_context()
-        self._proxy = _proxy_for(url)
-        self._local = threading.local()
-        self._transports: list[httpx.HTTPTransport] = []
+        headers = {"Content-Type": "application/json", "User-Agent": "llm-batch", **headers}
+        self._transport = Transport(url, {**headers, "Authorization": f"Bearer {key}"} if key else headers)
 
     def close(self) -> None:
-        for transport in self._transports:
-            transport.close()
+        self._transport.close()
 
     def post(self, path: str, body: Any, decoder: msgspec.json.Decoder[Any]) -> Any:
         """The decoded reply. Raises `RequestError`, or one of the errors that `Engine.answer` may raise."""
         response = self.send("POST", path, body)
         self.require_success(path, response)
         try:
-            return decoder.decode(response.content.decode(errors="replace"))
-        except msgspec.DecodeError:
+            return _decode(response.body, decoder)
+        except (msgspec.DecodeError, ValueError, RecursionError):
             if "html" in response.headers.get("content-type", ""):
                 raise ConfigError(f"{self.url}{path} is a web page, not a model's API. {_CHECK_ADDRESS}") from None
             raise RequestError(Reply("retry", error=f"The reply holds no answer: {self.quote(response)}")) from None
 
-    def send(self, method: str, path: str, body: Any = None, *, timeout: float | None = None) -> httpx.Response:
+    def send(self, method: str, path: str, body: Any = None, *, timeout: float | None = None) -> Response:
         """The whole response, whatever its status, or a `TransientError` if none arrives in time."""
-        import httpx
-
         seconds = min(timeout or math.inf, self._timeout)
-        give_up = time.monotonic() + seconds
-        limits = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS)).as_dict()
         content = None if body is None else msgspec.json.encode(body)
-        request = httpx.Request(
-            method, self.url + path, headers=self._headers, content=content, extensions={"timeout": limits}
-        )
         try:
-            response = self._transport().handle_request(request)
-            return httpx.Response(response.status_code, headers=_useful(response), content=_read(response, give_up))
-        except (httpx.ReadTimeout, httpx.WriteTimeout, TimeoutError):
+            return self._transport.exchange(method, self.url + path, content, seconds)
+        except TooLargeError as error:
+            raise ConfigError(f"{self.url}{path}: {error} {_CHECK_ADDRESS}") from None
+        except ssl.SSLCertVerificationError as error:
+            raise ConfigError(
+                f"The certificate of {self.url} is not trusted: {error.verify_message}. If a private authority "
+                "signed it, set SSL_CERT_FILE to that authority's certificate."
+            ) from None
+        except TimeoutError:
             problem = f"gave no reply within {seconds:g} s. If its answers take that long, raise timeout="
-        except httpx.RequestError as error:
-            reason = self._redact(str(error)) or type(error).__name__
-            if "CERTIFICATE_VERIFY_FAILED" in reason:
-                raise ConfigError(
-                    f"The certificate of {self.url} is not trusted ({reason}). Set SSL_CERT_FILE to its authority's."
-                ) from None
+        except (OSError, HTTPException, UnicodeError) as error:
+            reason = self._redact(str(error))[:_MESSAGE_LENGTH]
             problem = f"cannot be reached ({reason}). Check that it is running, and its address"
         raise TransientError(f"The server at {self.url} {problem}.")
 
-    def require_success(self, path: str, response: httpx.Response) -> None:
-        if response.is_success:
+    def require_success(self, path: str, response: Response) -> None:
+        if response.ok:
             return
-        status = response.status_code
+        status = response.status
         said = f"HTTP {status}: {self.quote(response)}"
         where = f"{self.url}{path} replied {said}"
         if 300 <= status < 400:
@@ -164,9 +146,9 @@ class Server:
         passing = (status >= 500 and not _TOO_LONG.search(said)) or status in (409, 424)
         raise RequestError(Reply("retry" if passing else "failed", error=said))
 
-    def quote(self, response: httpx.Response) -> str:
+    def quote(self, response: Response) -> str:
         """The server's own message, on one short line and without the key."""
-        said: Any = response.content.decode(errors="replace")
+        said: Any = response.body.decode(errors="replace")
         with suppress(msgspec.DecodeError, RecursionError):
             said = msgspec.json.decode(said)
         for name in ("error", "message", "detail"):
@@ -180,38 +162,14 @@ class Server:
             text = text.replace(secret, "***")
         return text
 
-    def _transport(self) -> httpx.HTTPTransport:
-        # An httpx.Client would log a line for every row, and a pool shared by many threads spends its time on its lock.
-        import httpx
 
-        if not hasattr(self._local, "transport"):
-            try:
-                self._local.transport = httpx.HTTPTransport(verify=self._tls, proxy=self._proxy)
-            except (ValueError, ImportError, httpx.InvalidURL):
-                raise ConfigError("HTTP_PROXY or HTTPS_PROXY does not hold the http:// address of a proxy.") from None
-            self._transports.append(self._local.transport)
-        transport: httpx.HTTPTransport = self._local.transport
-        return transport
-
-
-def _useful(response: httpx.Response) -> list[tuple[bytes, bytes]]:
-    wanted = (b"content-type", b"location", b"retry-after")
-    return [(name, value) for name, value in response.headers.raw if name.lower() in wanted]
-
-
-def _read(response: httpx.Response, give_up: float) -> bytes:
-    """The body. httpx times each read by itself, so alone it would wait for ever on a server that trickles."""
-    body = bytearray()
+def _decode(body: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
+    """A model can stop in the middle of a character. That costs the character, not the answer."""
     try:
-        for chunk in response.iter_bytes():
-            body += chunk
-            if time.monotonic() > give_up:
-                raise TimeoutError
-            if len(body) > MAX_REPLY_BYTES:
-                raise RequestError(Reply("failed", error=f"The reply is larger than {MAX_REPLY_BYTES:,} bytes."))
-    finally:
-        response.close()
-    return bytes(body)
+        return decoder.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        mended = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
+        return decoder.decode(re.sub("[\ud800-\udfff]", "\ufffd", mended))
 
 
 def _retry_after(header: str) -> float | None:
@@ -247,17 +205,3 @@ def _address(connection: Connection) -> str:
     if connection.port and not re.search(r":\d+$", authority):
         authority += f":{connection.port}"
     return f"{prefix or scheme}://{authority}/{path or ('' if schema in ('http', 'https') else schema)}"
-
-
-def _proxy_for(url: str) -> str | None:
-    """The proxy that the environment names for this URL. A server on this machine is always called directly."""
-    from urllib.request import getproxies, proxy_bypass
-
-    parts = urlsplit(url)
-    try:
-        address = ipaddress.ip_address(parts.hostname or "")
-        local = address.is_loopback or address.is_unspecified
-    except ValueError:
-        local = f".{parts.hostname}".endswith(".localhost")
-    proxy = None if local or proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy

@@ -168,21 +168,21 @@ def _why_not_ready(server: Server, model: str) -> str | None:
     path = f"/v2/models/{model}/ready"
     try:
         response = server.send("GET", path, timeout=10)
-        if response.status_code == 404:
+        if response.status == 404:
             _require_listed(server, model)
     except TransientError as error:
         return str(error)
-    if response.status_code in (401, 403, 407) or 300 <= response.status_code < 400:
+    if response.status in (401, 403, 407) or 300 <= response.status < 400:
         server.require_success(path, response)
-    if response.is_success:
+    if response.ok:
         return None
-    return f"{server.url}{path} replied HTTP {response.status_code}: {server.quote(response)}"
+    return f"{server.url}{path} replied HTTP {response.status}: {server.quote(response)}"
 
 
 def _require_listed(server: Server, model: str) -> None:
     """Seldon's mesh also says 404 while it places a model, but a bare MLServer can tell that the name is wrong."""
     try:
-        names = [str(entry["name"]) for entry in server.send("POST", "/v2/repository/index", {}).json()]
+        names = [str(entry["name"]) for entry in json.loads(server.send("POST", "/v2/repository/index", {}).body)]
     except (ValueError, LookupError, TypeError):
         return
     if names and model not in names:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -62,7 +63,7 @@ class OpenAICompatible(ServerBackend):
 
     def _diagnose(self, connections: Connections, store: str) -> list[Check]:
         try:
-            with self._server(connections) as server:
+            with self._connect(connections) as server:
                 served = _served_models(server)
         except LLMBatchError as error:
             return [Check("server", "failed", str(error))]
@@ -74,9 +75,15 @@ class OpenAICompatible(ServerBackend):
 
     @contextmanager
     def _engine(self, recipe: Recipe, connections: Connections) -> Iterator[Engine]:
-        with self._server(connections) as server:
+        with self._connect(connections) as server:
             _served_models(server)  # A mistyped address or key shows now, not after the runner's wait for a restart.
             yield (_Embeddings if recipe.output.kind == "embedding" else _Chat)(self, recipe, server)
+
+    @contextmanager
+    def _connect(self, connections: Connections) -> Iterator[Server]:
+        with self._server(connections) as server:
+            server.url = _api_root(server.url)
+            yield server
 
 
 class _Usage(msgspec.Struct):
@@ -120,7 +127,7 @@ class _Chat:
 
     def __init__(self, backend: OpenAICompatible, recipe: Recipe, server: Server) -> None:
         self.concurrency = backend.concurrency
-        self._recipe, self._server, self._path = recipe, server, _path(server, "chat/completions")
+        self._recipe, self._server = recipe, server
         parameters = backend.parameters or {}
         fields = {"model": backend.model, "max_tokens": recipe.max_tokens, "temperature": recipe.temperature}
         self._fields = _without_nulls({**fields, **parameters})
@@ -131,16 +138,17 @@ class _Chat:
 
     def _complete(self, text: str) -> Reply:
         """Try each way to ask for the output's shape, until the server first accepts one. Refusals cost nothing."""
-        body, refusals = {**self._fields, "messages": self._recipe.messages(text)}, []
+        body = {**self._fields, "messages": self._recipe.messages(text)}
+        refusals: list[Reply] = []
         for response_format in self._formats:
             try:
-                completion = self._server.post(self._path, {**body, **response_format}, self._decoder)
+                completion = self._server.post("/chat/completions", {**body, **response_format}, self._decoder)
             except RequestError as error:
                 if error.reply.outcome == "retry":
                     return error.reply
                 refusals.append(error.reply)
                 continue
-            if not response_format and len(self._formats) > 1:
+            if refusals and not response_format and len(self._formats) > 1:
                 log.warning("The server refused response_format, so only the prompt asks for it: %s", refusals[0].error)
             self._formats = [response_format]
             return _chat_reply(completion)
@@ -153,7 +161,7 @@ class _Embeddings:
 
     def __init__(self, backend: OpenAICompatible, recipe: Recipe, server: Server) -> None:
         self.concurrency = backend.concurrency
-        self._recipe, self._server, self._path = recipe, server, _path(server, "embeddings")
+        self._recipe, self._server = recipe, server
         self._fields = _without_nulls({"model": backend.model, **(backend.parameters or {})})
 
     def answer(self, lines: Sequence[bytes]) -> list[Reply]:
@@ -173,7 +181,7 @@ class _Embeddings:
             return Reply("retry", error=str(error))
 
     def _embed(self, texts: list[str]) -> list[Reply]:
-        reply: _Vectors = self._server.post(self._path, {**self._fields, "input": texts}, self._decoder)
+        reply: _Vectors = self._server.post("/embeddings", {**self._fields, "input": texts}, self._decoder)
         vectors = sorted(reply.data, key=lambda vector: vector.index)
         if [vector.index for vector in vectors] != list(range(len(texts))):
             problem = f"The server's {len(vectors)} vectors cannot be paired with the {len(texts)} texts sent."
@@ -190,8 +198,9 @@ def _text(line: bytes) -> str:
     return with_documents(request.text, request.documents)
 
 
-def _path(server: Server, endpoint: str) -> str:
-    return f"/{endpoint}" if urlsplit(server.url).path else f"/v1/{endpoint}"
+def _api_root(url: str) -> str:
+    url = url.removesuffix("/chat/completions").removesuffix("/embeddings")
+    return url if urlsplit(url).path else f"{url}/v1"
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
@@ -200,12 +209,11 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _served_models(server: Server) -> list[str]:
     """The names that the server lists. Gateways often list none, or hide the list from a key that may still ask."""
-    path = _path(server, "models")
-    response = server.send("GET", path)
-    if response.status_code == 401:
-        server.require_success(path, response)
+    response = server.send("GET", "/models")
+    if response.status == 401:
+        server.require_success("/models", response)
     try:
-        return [str(model["id"]) for model in response.json()["data"]]
+        return [str(model["id"]) for model in json.loads(response.body)["data"]]
     except (ValueError, LookupError, TypeError):
         return []
 
