@@ -165,4 +165,4 @@ class Life:
         if not self.job.ended:
             self._resting = False
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._resting, wait)
+            self._changed.wait_for(lambda: self._resting or self._abandoned, wait)

@@ -23,7 +23,8 @@ class Logs:
     def _streams(self, request: Json, account: str, region: str) -> dict[str, list[Json]]:
         """The events of each stream that the request selects, in order of name."""
         jobs = [life.job for life in self._world.lives_in("sagemaker", account, region) if life.job.log]
-        if not jobs or not request.get("logGroupName", request.get("logGroupIdentifier", "")).endswith(_GROUP):
+        group = request.get("logGroupName") or request.get("logGroupIdentifier", "").rpartition(":")[2]
+        if not jobs or group != _GROUP:
             raise AwsError("ResourceNotFoundException", "The specified log group does not exist.")
         start, end = request.get("startTime", 0), request.get("endTime", float("inf"))
         streams = {}

@@ -67,6 +67,6 @@ def _broken_rule(shape: Any, value: Any) -> str | None:
         return f"have {measure} less than or equal to {rules['max']}"
     if "enum" in rules and value not in rules["enum"]:
         return f"satisfy enum value set: [{', '.join(rules['enum'])}]"
-    if "pattern" in rules and not _compiled(rules["pattern"]).fullmatch(value):
+    if "pattern" in rules and not _compiled(rules["pattern"]).fullmatch(str(value)):
         return f"satisfy regular expression pattern: {rules['pattern']}"
     return None

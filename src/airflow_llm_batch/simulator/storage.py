@@ -60,7 +60,7 @@ class Storage:
     def __init__(self, state: StateFolder | None) -> None:
         # moto takes no locks of its own, and put-if-absent must have exactly one winner.
         self._lock = threading.RLock()
-        self._state = None
+        self._state: StateFolder | None = None
         self._saved: dict[str, dict[str, Any]] = {}
         self.clear()
         if state:
@@ -97,7 +97,8 @@ class Storage:
             chunks, status, headers = run_wsgi_app(_app(call.service), environ, buffered=True)
             if call.service == "s3" and call.method not in ("GET", "HEAD"):
                 self._save(call.raw_path.split("/")[1])
-        kept = [(name, value) for name, value in headers if name.lower() not in ("server", "date")]
+        # moto allows every origin, which would let any page open in a browser here read the objects.
+        kept = [pair for pair in headers if not pair[0].lower().startswith(("server", "date", "access-control-"))]
         return Response(int(status[:3]), kept, b"".join(chunks))
 
     def account_of(self, access_key: str) -> str:

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Any
 
 from airflow_llm_batch.simulator.answers import count_words
 from airflow_llm_batch.simulator.bill import Charge, digest
@@ -70,7 +71,7 @@ class TransformJob:
             return "Failed", f"ClientError: {error}"
         offered = container.execution_parameters()
         strategy = self._request.get("BatchStrategy", offered.get("BatchStrategy", "MULTI_RECORD"))
-        megabytes = self._request.get("MaxPayloadInMB", offered.get("MaxPayloadInMB", 6))
+        megabytes: Any = self._request.get("MaxPayloadInMB", offered.get("MaxPayloadInMB", 6))
         self._log(f"MaxPayloadInMB={megabytes}, BatchStrategy={strategy}")
         single, most_bytes = strategy in ("SingleRecord", "SINGLE_RECORD"), megabytes * 2**20 or float("inf")
         blame = None
@@ -79,6 +80,7 @@ class TransformJob:
             try:
                 batches = _batches(self._records(bucket, key), single=single, most_bytes=most_bytes)
                 self._outputs[f"{name}.out"] = self._assemble([self._post(container, batch) for batch in batches])
+                self._break_off(f"{name}.out", first_charge)
             except ContainerError as error:
                 blame = "AlgorithmError" if error.status >= 500 else "ClientError"
                 for line in [f"{blame}: {error.status}", "", "Message:", *error.message.split("\n")]:
@@ -171,6 +173,13 @@ class TransformJob:
         if self._sink.get("AssembleWith") == "Line":
             replies = [reply if reply.endswith(b"\n") else reply + b"\n" for reply in replies]
         return b"".join(replies)
+
+    def _break_off(self, name: str, first_charge: int) -> None:
+        """Cut an output file in mid-line, if that is the job's fate. No line of it can then be trusted."""
+        whole, lines = self._fate.cut_after, self._outputs[name].removesuffix(b"\n").split(b"\n")
+        if whole is not None and whole < len(lines):
+            self._outputs[name] = b"\n".join([*lines[:whole], lines[whole][: len(lines[whole]) // 2]])
+            self._lose_charges_from(first_charge)
 
     def _lose_charges_from(self, first: int) -> None:
         self._charges[first:] = [replace(charge, lost=True) for charge in self._charges[first:]]
