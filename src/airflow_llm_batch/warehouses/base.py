@@ -10,8 +10,14 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from airflow_llm_batch.domain.errors import WarehouseError
+
 STAGE = "llm_batch_stage"
 """The temporary table that takes the rows first. Its columns are c0, c1 and so on."""
+
+
+class Conflict(WarehouseError):
+    """Another transaction got in the way. Starting again may work."""
 
 
 class Loaded(msgspec.Struct):
@@ -56,6 +62,7 @@ class Warehouse(ABC):
     product: str
     max_name_bytes: int | None = None
     reserved_names: frozenset[str] = frozenset()
+    insert_option = ""
     target: str
     """The table's full name, quoted."""
 
@@ -111,7 +118,7 @@ class Warehouse(ABC):
         )
         self.run(
             f"INSERT INTO {self.target} ({', '.join(quoted(column.name) for column in columns)}) "
-            f"SELECT * FROM {STAGE} WHERE NOT EXISTS (SELECT 1 FROM {self.target} AS t WHERE {same_key(columns)})"
+            f"{self.insert_option} SELECT * FROM {STAGE} WHERE NOT EXISTS (SELECT 1 FROM {self.target} AS t WHERE {same_key(columns)})"
         )
 
     def differs(self, column: Column) -> str:

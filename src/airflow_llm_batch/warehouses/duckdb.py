@@ -9,7 +9,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,8 @@ def open_duckdb(table: Table, connection: Connection, *, writing: bool) -> Itera
                 "threads": connection.extra.get("threads") or 2,
             }
             if writing:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(OSError):  # DuckDB then says that it cannot open the file.
+                    path.parent.mkdir(parents=True, exist_ok=True)
             database = _connect(path, config, writing) if writing or path.exists() else duckdb.connect(config=config)
             with closing(database):
                 yield DuckDB(database, table, path)
@@ -53,7 +54,7 @@ def open_duckdb(table: Table, connection: Connection, *, writing: bool) -> Itera
         raise WarehouseError(
             f'DuckDB ran out of memory. Use a connection with an extra such as {{"memory_limit": "4GB"}}. {error}'
         ) from error
-    except (duckdb.Error, OSError) as error:
+    except duckdb.Error as error:
         raise WarehouseError(f"DuckDB, at {path}: {error}") from error
 
 
@@ -96,6 +97,7 @@ class DuckDB(Warehouse):
     def __init__(self, database: duckdb.DuckDBPyConnection, table: Table, path: Path) -> None:
         self._database = database
         self._path = path
+        self._types: dict[str, str | None] = {}
         schema, self._table = name_parts(table.name)
         self._schema = schema or "main"
         # With the catalog named, a schema may have the same name as the file.
@@ -106,6 +108,11 @@ class DuckDB(Warehouse):
         return self._database.execute(statement).fetchall()
 
     def type_for(self, arrow: pa.DataType) -> str | None:
+        if str(arrow) not in self._types:
+            self._types[str(arrow)] = self._ask_type(arrow)
+        return self._types[str(arrow)]
+
+    def _ask_type(self, arrow: pa.DataType) -> str | None:
         if any(pa.types.is_struct(leaf) or pa.types.is_decimal256(leaf) for leaf in leaves(arrow)):
             return None
         try:

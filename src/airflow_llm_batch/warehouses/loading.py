@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import pyarrow as pa
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from airflow_llm_batch.domain.connections import Connections
 from airflow_llm_batch.domain.errors import ConfigError, WarehouseError, missing_extra
 from airflow_llm_batch.warehouses.arrow_types import is_untyped, simplest
-from airflow_llm_batch.warehouses.base import STAGE, Column, Loaded, Warehouse, quoted, same_key
+from airflow_llm_batch.warehouses.base import STAGE, Column, Conflict, Loaded, Warehouse, quoted, same_key
 from airflow_llm_batch.warehouses.layout import Layout
 from airflow_llm_batch.warehouses.planning import KEY_COMMENT, UNTYPED_COMMENT, plan
 from airflow_llm_batch.warehouses.spec import Table
@@ -37,21 +39,27 @@ def load(
     stage: Callable[[Path], str] | None,
 ) -> Loaded:
     """Upsert the rows by key: all of them or none. `stage` uploads a file to S3 and returns its URI."""
-    with _opened(table, connections, stage, can_stage=stage is not None, writing=True) as warehouse:
-        warehouse.begin()
-        existing = warehouse.existing()
-        columns = plan(warehouse, layout, existing)
-        key = [column for column in columns if column.is_key]
-        loaded = warehouse.stage(columns, (_simplified(part, columns) for part in parts() if len(part)))
-        _refuse_bad_keys(warehouse, key)
-        _shape_table(warehouse, columns, exists=bool(existing))
-        if existing:
-            _keep_answers(warehouse, columns, layout.prefix)
-        warehouse.merge(columns)
-        if any(column.is_new or column.was_untyped for column in key) and loaded.rows:
-            warehouse.index(key)
-        warehouse.commit()
-        return loaded
+    for attempt in Retrying(retry=retry_if_exception_type(Conflict), stop=stop_after_attempt(4), reraise=True):
+        with attempt, _opened(table, connections, stage, can_stage=stage is not None, writing=True) as warehouse:
+            loaded = _upsert(warehouse, layout, parts())
+    return loaded
+
+
+def _upsert(warehouse: Warehouse, layout: Layout, parts: Iterator[pa.RecordBatch]) -> Loaded:
+    warehouse.begin()
+    existing = warehouse.existing()
+    columns = plan(warehouse, layout, existing)
+    key = [column for column in columns if column.is_key]
+    loaded = warehouse.stage(columns, (_simplified(part, columns) for part in parts if len(part)))
+    _refuse_bad_keys(warehouse, key)
+    _shape_table(warehouse, columns, exists=bool(existing))
+    if existing:
+        _keep_answers(warehouse, columns, layout.prefix)
+    warehouse.merge(columns)
+    if any(column.is_new or column.was_untyped for column in key):
+        warehouse.index(key)
+    warehouse.commit()
+    return loaded
 
 
 @contextmanager
@@ -61,16 +69,16 @@ def _opened(
     connection = parse_uri(table.uri) if table.uri else connections.get(str(table.conn_id))
     if table.iam_role and connection.conn_type != "redshift":
         raise ConfigError(f"iam_role= is for Redshift, and the table {table.name!r} is in {connection.conn_type}.")
+    if connection.conn_type in ("postgres", "redshift") and not find_spec("psycopg"):
+        raise missing_extra(f"Loading into {connection.conn_type.title()}", "postgres")
     match connection.conn_type:
         case "duckdb":
             from airflow_llm_batch.warehouses.duckdb import open_duckdb
 
             opening = open_duckdb(table, connection, writing=writing)
-        case "postgres" | "postgresql":
-            try:
-                from airflow_llm_batch.warehouses.postgres import open_postgres
-            except ImportError as error:
-                raise missing_extra("Loading into Postgres", "postgres") from error
+        case "postgres":
+            from airflow_llm_batch.warehouses.postgres import open_postgres
+
             opening = open_postgres(table, connection, connections)
         case "redshift":
             from airflow_llm_batch.warehouses.redshift import open_redshift
@@ -87,7 +95,7 @@ def _opened(
         with opening as warehouse:
             yield warehouse
     except WarehouseError as error:
-        raise WarehouseError(f"The table {table.name!r} cannot take the results, and is unchanged. {error}") from None
+        raise type(error)(f"The table {table.name!r} cannot take the results, and is unchanged. {error}") from None
 
 
 def _simplified(part: pa.RecordBatch, columns: list[Column]) -> pa.RecordBatch:

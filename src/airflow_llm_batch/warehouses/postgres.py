@@ -1,0 +1,143 @@
+"""A table in Postgres: a streamed COPY into a temporary table, then an upsert."""
+
+from __future__ import annotations
+
+import io
+import logging
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import psycopg
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from airflow_llm_batch.domain.connections import Connection, Connections
+from airflow_llm_batch.domain.errors import ConfigError, WarehouseError
+from airflow_llm_batch.warehouses.arrow_types import is_list, leaves
+from airflow_llm_batch.warehouses.base import STAGE, Column, Loaded, Warehouse, create_stage, quoted
+from airflow_llm_batch.warehouses.servers import Server, connected, iam_login, is_set
+from airflow_llm_batch.warehouses.spec import Table, name_parts
+from airflow_llm_batch.warehouses.values import as_text, joined, slices
+
+log = logging.getLogger(__name__)
+
+_CSV = pyarrow.csv.WriteOptions(include_header=False)
+_OWN_TYPES = ((pa.large_string(), "text"), (pa.large_binary(), "bytea"), (pa.uuid(), "uuid"))
+
+
+@contextmanager
+def open_postgres(table: Table, connection: Connection, connections: Connections) -> Iterator[Warehouse]:
+    if is_set(connection, "redshift") or is_set(connection, "redshift-serverless"):
+        raise ConfigError(f"The table {table.name!r} is in Redshift, so it needs a connection of type redshift.")
+    if is_set(connection, "iam"):
+        with iam_login(connection, connections) as client:
+            token = client("rds").generate_db_auth_token(connection.host, connection.port or 5432, connection.login)
+        connection = replace(connection, password=token)
+    with connected(Postgres.product, connection) as database:
+        yield Postgres(database, *name_parts(table.name, lower=True))
+
+
+class Postgres(Server):
+    product = "Postgres"
+    max_name_bytes = 63
+    has_default = "a.atthasdef OR a.attidentity <> ''"
+    insert_option = "OVERRIDING SYSTEM VALUE"
+
+    def type_for(self, arrow: pa.DataType) -> str | None:
+        if is_list(arrow) and pa.types.is_float32(arrow.value_type):
+            return "real[]"
+        if pa.types.is_nested(arrow):
+            return "jsonb" if not pa.types.is_union(arrow) and arrow.num_fields and self._holds_leaves(arrow) else None
+        if pa.types.is_duration(arrow):
+            return "interval"
+        if pa.types.is_decimal(arrow):
+            return super().type_for(arrow) or "numeric"
+        return next((name for own, name in _OWN_TYPES if own == arrow), None) or super().type_for(arrow)
+
+    def _holds_leaves(self, arrow: pa.DataType) -> bool:
+        return all(map(self.type_for, leaves(arrow)))
+
+    def takes(self, found: str, wanted: str, *, is_generated: bool) -> bool:
+        if wanted == "text":
+            # A model's words have no longest length.
+            limited = found == "uuid" or found.startswith("character varying(")
+            return found == "character varying" or (limited and not is_generated)
+        return (found, wanted) in (("json", "jsonb"), ("double precision[]", "real[]"))
+
+    def takes_untyped(self, found: str, arrow: pa.DataType) -> bool:
+        return found == "json"
+
+    def check_rights(self, columns: Sequence[Column], *, exists: bool) -> None:
+        if self.run("SHOW transaction_read_only") == [("on",)]:
+            raise WarehouseError(
+                "The server, or this user, is read-only. Connect to the primary, with a user who may write."
+            )
+        super().check_rights(columns, exists=exists)
+        changed = [column.name for column in columns if column.is_new or column.was_untyped]
+        owns = "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = %s::regclass"
+        if exists and changed and not self.run(owns, [self.target])[0][0]:
+            raise WarehouseError(
+                f"Only its owner may add the columns {changed}. Have them added, or connect as the owner."
+            )
+
+    def begin(self) -> None:
+        # At a stricter level, this load would not see what the one that it waited for has written.
+        self.run("BEGIN ISOLATION LEVEL READ COMMITTED")
+        self._wait_for(self.target)
+
+    def _wait_for(self, name: str) -> None:
+        """An advisory lock, since what it guards may not exist yet. It lasts until the transaction ends."""
+        self.run("SELECT pg_advisory_xact_lock(%s)", [zlib.crc32(b"llm-batch") << 31 ^ zlib.crc32(name.encode())])
+
+    def create_schema(self) -> None:
+        if not self._has_schema():
+            self._wait_for(quoted(self._schema))
+            super().create_schema()
+
+    def stage(self, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]) -> Loaded:
+        self.run(f"{create_stage(columns)} ON COMMIT DROP")
+        loaded = Loaded()
+        try:
+            with self._database.cursor().copy(f"COPY {STAGE} FROM STDIN (FORMAT csv)".encode()) as copy:
+                for batch in slices(batches):
+                    lines = io.BytesIO()
+                    texts = [_text(array, loaded) for array in batch.columns]
+                    pyarrow.csv.write_csv(pa.record_batch(texts, batch.schema.names), lines, _CSV)
+                    copy.write(lines.getbuffer())
+                    loaded.rows += len(batch)
+        except psycopg.DataError as error:
+            if not (place := re.search(r"column c(\d+)", error.diag.context or "")):
+                raise
+            name = columns[int(place[1])].name
+            raise WarehouseError(f"A value does not fit the column {name!r}: {error.diag.message_primary}") from error
+        self.run(f"ANALYZE {STAGE}")
+        return loaded
+
+    def differs(self, column: Column) -> str:
+        if column.type == "json":  # It has no equality.
+            return f"t.{quoted(column.name)}::text IS DISTINCT FROM {STAGE}.{column.staged}::text"
+        return super().differs(column)
+
+    def index(self, key: Sequence[Column]) -> None:
+        if any(found.in_primary_key for found in self.existing()):
+            return
+        try:
+            with self._database.transaction():
+                self.run(f"ALTER TABLE {self.target} ADD PRIMARY KEY ({', '.join(quoted(c.name) for c in key)})")
+        except psycopg.errors.ProgramLimitExceeded:
+            log.warning("%s gets no primary key, because some keys are too long for an index.", self.target)
+
+
+def _text(array: pa.Array, loaded: Loaded) -> pa.Array:
+    if is_list(array.type) and pa.types.is_float32(array.type.value_type):
+        numbers = pc.fill_null(array.flatten().cast(pa.large_string()), "NULL")
+        ends = pc.cumulative_sum(pc.fill_null(array.value_lengths(), 0))
+        offsets = pa.concat_arrays([pa.array([0], ends.type), ends])
+        rows = pa.LargeListArray.from_arrays(offsets, numbers, mask=array.is_null())
+        return joined("{", pc.binary_join(rows, pa.scalar(",", pa.large_string())), "}")
+    text = as_text(array, loaded)
+    return joined("\\x", text) if pa.types.is_large_binary(array.type) else text

@@ -1,0 +1,214 @@
+"""A table in Redshift: COPY from Parquet on S3 into a temporary table, then MERGE."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from airflow_llm_batch.domain.connections import Connection, Connections
+from airflow_llm_batch.domain.errors import ConfigError, WarehouseError
+from airflow_llm_batch.warehouses.arrow_types import leaves, simplest
+from airflow_llm_batch.warehouses.base import (
+    STAGE,
+    Column,
+    Conflict,
+    Found,
+    Loaded,
+    Warehouse,
+    create_stage,
+    quoted,
+    same_key,
+)
+from airflow_llm_batch.warehouses.servers import Database, Server, connected, iam_login, is_set
+from airflow_llm_batch.warehouses.spec import Table, name_parts
+from airflow_llm_batch.warehouses.values import as_text, slices
+
+MAX_TEXT_BYTES = 65_535
+FILE_BYTES = 128_000_000
+
+Upload = Callable[[Path], str]
+
+_COPIED = "llm_batch_copied"
+_TEXT = f"character varying({MAX_TEXT_BYTES})"
+_BYTES = f"varbyte({MAX_TEXT_BYTES // 2})"
+_WIDTH = re.compile(r"(?:character varying|binary varying|varbyte)\((\d+)\)")
+# COPY converts nothing, so a file holds each column in exactly the type that it is copied into.
+_PARQUET_TYPES = {
+    "smallint": pa.int16(),
+    "integer": pa.int32(),
+    "bigint": pa.int64(),
+    "numeric(20,0)": pa.decimal128(20, 0),
+    "timestamp without time zone": pa.timestamp("us"),
+    "timestamp with time zone": pa.timestamp("us", "UTC"),
+}
+# These travel as text, which we can hold to the limits, and are converted in SQL.
+_FROM_TEXT = {"super": "JSON_PARSE({})", _BYTES: "FROM_HEX({})", "time without time zone": "CAST({} AS TIME)"}
+
+
+@contextmanager
+def open_redshift(
+    table: Table, connection: Connection, connections: Connections, upload: Upload | None
+) -> Iterator[Warehouse]:
+    if is_set(connection, "iam"):
+        connection = _with_temporary_login(connection, connections)
+    plain = "ssl" in connection.extra and not is_set(connection, "ssl")
+    with connected(Redshift.product, connection, port=5439, sslmode="disable" if plain else "require") as database:
+        yield Redshift(database, table, upload)
+
+
+def _with_temporary_login(connection: Connection, connections: Connections) -> Connection:
+    extra = connection.extra
+    with iam_login(connection, connections) as client:
+        if not is_set(connection, "is_serverless"):
+            issued = client("redshift").get_cluster_credentials(
+                DbUser=connection.login or extra.get("db_user"),
+                DbName=connection.schema,
+                ClusterIdentifier=extra.get("cluster_identifier") or (connection.host or "").partition(".")[0],
+                AutoCreate=False,
+            )
+            return replace(connection, login=issued["DbUser"], password=issued["DbPassword"])
+        if not extra.get("serverless_work_group"):
+            raise ConfigError("A Redshift connection with iam and is_serverless needs the extra serverless_work_group.")
+        issued = client("redshift-serverless").get_credentials(
+            dbName=connection.schema, workgroupName=extra["serverless_work_group"]
+        )
+        return replace(connection, login=issued["dbUser"], password=issued["dbPassword"])
+
+
+class Redshift(Server):
+    product = "Redshift"
+    max_name_bytes = 127
+    reserved_names = Server.reserved_names | {"oid"}
+
+    def __init__(self, database: Database, table: Table, upload: Upload | None) -> None:
+        super().__init__(database, *name_parts(table.name.lower()))
+        self._role = _literal(table.iam_role) if table.iam_role else "default"
+        self._upload = upload
+        self._expects_none = False
+
+    def type_for(self, arrow: pa.DataType) -> str | None:
+        if pa.types.is_nested(arrow):
+            holds = not pa.types.is_union(arrow) and arrow.num_fields and all(map(self.type_for, leaves(arrow)))
+            return "super" if holds else None
+        if arrow in (pa.large_string(), pa.uuid()):
+            return _TEXT
+        return _BYTES if arrow == pa.large_binary() else super().type_for(arrow)
+
+    def takes(self, found: str, wanted: str, *, is_generated: bool) -> bool:
+        return wanted in (_TEXT, _BYTES) and bool(_WIDTH.fullmatch(found)) and ("char" in found) == (wanted == _TEXT)
+
+    def begin(self) -> None:
+        # The transaction's first query fixes what it sees, so the lock comes before any.
+        exists = bool(self.existing())
+        self.run("BEGIN")
+        if exists:
+            self.run(f"LOCK {self.target}")
+        self._expects_none = not exists
+
+    def existing(self) -> list[Found]:
+        found = super().existing()
+        if found and self._expects_none:
+            raise Conflict("Another load has just created it.")
+        return found
+
+    def retype(self, column: Column) -> None:
+        """Redshift cannot change a column's type, so the column is made anew."""
+        name = quoted(column.name)
+        if any(found.name == column.name and found.type == column.type for found in self.existing()):
+            return
+        if self.run(f"SELECT 1 FROM {self.target} WHERE {name} IS NOT NULL LIMIT 1"):
+            raise WarehouseError(f"The column {column.name!r} holds text, and is {column.type} in this batch. Drop it.")
+        self.run(f"ALTER TABLE {self.target} DROP COLUMN {name}")
+        self.run(f"ALTER TABLE {self.target} ADD COLUMN {name} {column.type}")
+
+    def stage(self, columns: Sequence[Column], batches: Iterator[pa.RecordBatch]) -> Loaded:
+        loaded = Loaded()
+        own_types = [str(self.type_for(simplest(column.field.type))) for column in columns]
+        self.run(create_stage(columns))
+        manifest = self._upload_files(_copyable(batch, columns, own_types, loaded) for batch in slices(batches))
+        if manifest is None:
+            return loaded
+        declared, selected = [], []
+        for column, own in zip(columns, own_types, strict=True):
+            declared.append(f"{column.staged} {_TEXT if own in _FROM_TEXT else own}")
+            is_null = pa.types.is_null(column.field.type)
+            selected.append("NULL" if is_null else _FROM_TEXT.get(own, "{}").format(column.staged))
+        self.run(f"CREATE TEMPORARY TABLE {_COPIED} ({', '.join(declared)})")
+        self.run(f"COPY {_COPIED} FROM {_literal(manifest)} IAM_ROLE {self._role} FORMAT AS PARQUET MANIFEST")
+        self.run(f"INSERT INTO {STAGE} SELECT {', '.join(selected)} FROM {_COPIED}")
+        return loaded
+
+    def _upload_files(self, batches: Iterator[pa.RecordBatch]) -> str | None:
+        """The URI of a manifest of Parquet files that hold the rows, if there are any."""
+        assert self._upload, "only `check` opens Redshift without a way to upload"
+        entries: list[dict[str, Any]] = []
+        name = f"redshift-{uuid.uuid4().hex}"
+        with tempfile.TemporaryDirectory(prefix="llm-batch-") as folder:
+            for first in batches:
+                path = Path(folder, f"{name}-{len(entries):05}.parquet")
+                with pq.ParquetWriter(path, first.schema) as writer:
+                    for batch in chain([first], batches):
+                        writer.write_batch(batch)
+                        if path.stat().st_size >= FILE_BYTES:
+                            break
+                size = path.stat().st_size
+                entries.append({"url": self._upload(path), "mandatory": True, "meta": {"content_length": size}})
+                path.unlink()
+            manifest = Path(folder, f"{name}.manifest")
+            manifest.write_text(json.dumps({"entries": entries}))
+            return self._upload(manifest) if entries else None
+
+    def merge(self, columns: Sequence[Column]) -> None:
+        changes = ", ".join(f"{quoted(c.name)} = {STAGE}.{c.staged}" for c in columns if not c.is_key)
+        self.run(
+            f"MERGE INTO {self.target} USING {STAGE} ON {same_key(columns, quoted(self._table))} "
+            f"WHEN MATCHED THEN UPDATE SET {changes} "
+            f"WHEN NOT MATCHED THEN INSERT ({', '.join(quoted(column.name) for column in columns)}) "
+            f"VALUES ({', '.join(f'{STAGE}.{column.staged}' for column in columns)})"
+        )
+
+
+def _copyable(batch: pa.RecordBatch, columns: Sequence[Column], own_types: list[str], loaded: Loaded) -> pa.RecordBatch:
+    """The rows with no value that COPY would refuse, since one such value fails the whole load."""
+    arrays = []
+    for array, column, own in zip(batch.columns, columns, own_types, strict=True):
+        if own == _TEXT or own in _FROM_TEXT:
+            arrays.append(_fitted(as_text(array, loaded), column, own, loaded).cast(pa.string()))
+        else:
+            arrays.append(array.cast(_PARQUET_TYPES.get(own, array.type), safe=False))
+    loaded.rows += len(batch)
+    return pa.record_batch(arrays, batch.schema.names)
+
+
+def _fitted(texts: pa.Array, column: Column, own: str, loaded: Loaded) -> pa.Array:
+    width = int(match[1]) if (match := _WIDTH.fullmatch(column.type)) else MAX_TEXT_BYTES
+    if own == _BYTES:
+        width = 2 * min(width, MAX_TEXT_BYTES // 2)
+    too_long = pc.fill_null(pc.greater(pc.binary_length(texts), width), False)
+    if not too_long.true_count:
+        return texts
+    if column.is_key:
+        raise WarehouseError(f"A value of the key {column.name!r} does not fit {column.type}. Choose a shorter key.")
+    loaded.shortened += too_long.true_count
+    # JSON that is cut is no longer JSON.
+    cut = [
+        None if own == "super" else text.encode()[:width].decode(errors="ignore")
+        for text in texts.filter(too_long).to_pylist()
+    ]
+    return pc.replace_with_mask(texts, too_long, pa.array(cut, texts.type))
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

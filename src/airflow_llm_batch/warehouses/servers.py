@@ -1,0 +1,145 @@
+"""What Postgres and Redshift share: the protocol, the catalogue and the simple types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import psycopg
+import pyarrow as pa
+from botocore.exceptions import BotoCoreError, ClientError
+
+from airflow_llm_batch.domain.connections import AwsAccess, Connection, Connections
+from airflow_llm_batch.domain.errors import WarehouseError
+from airflow_llm_batch.warehouses.base import Column, Conflict, Found, Warehouse, quoted
+from airflow_llm_batch.warehouses.planning import check_name
+
+Database = psycopg.Connection[tuple[Any, ...]]
+
+_SIMPLE_TYPES = {
+    pa.bool_(): "boolean",
+    **dict.fromkeys((pa.int8(), pa.uint8(), pa.int16()), "smallint"),
+    **dict.fromkeys((pa.uint16(), pa.int32()), "integer"),
+    **dict.fromkeys((pa.uint32(), pa.int64()), "bigint"),
+    pa.uint64(): "numeric(20,0)",
+    pa.float32(): "real",
+    pa.float64(): "double precision",
+    pa.date32(): "date",
+}
+# A duplicate table or schema; a serialization failure; a deadlock.
+_CONFLICTS = {"42P07", "42P06", "40001", "40P01"}
+
+
+@contextmanager
+def connected(product: str, connection: Connection, **settings: Any) -> Iterator[Database]:
+    """A connection on which the driver's errors become ours. Extras that libpq knows are passed to it."""
+    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+    given = {
+        "host": connection.host,
+        "port": connection.port,
+        "dbname": connection.schema,
+        "user": connection.login,
+        "password": connection.password,
+        **{name: value for name, value in connection.extra.items() if name in known},
+    }
+    options = {"connect_timeout": 20, "application_name": "llm-batch", **settings}
+    options |= {name: value for name, value in given.items() if value not in (None, "")} | {"client_encoding": "utf8"}
+    try:
+        # Prepared statements would not survive a connection pooler.
+        database = psycopg.connect(**options, autocommit=True, prepare_threshold=None)
+    except psycopg.Error as error:
+        raise WarehouseError(f"{product} cannot be reached. Check the address and the login: {error}") from error
+    try:
+        with closing(database):
+            yield database
+    except psycopg.Error as error:
+        rivalry = error.sqlstate in _CONFLICTS or error.diag.schema_name == "pg_catalog"
+        rivalry = rivalry or "Serializable isolation violation" in str(error)
+        raise (Conflict if rivalry else WarehouseError)(f"{product} said: {error}") from error
+
+
+@contextmanager
+def iam_login(connection: Connection, connections: Connections) -> Iterator[Callable[[str], Any]]:
+    """Makes the AWS clients that issue a temporary password."""
+    extra = connection.extra
+    access = AwsAccess(conn_id=extra.get("aws_conn_id", "aws_default"), region_name=extra.get("region"))
+    try:
+        yield lambda service: connections.aws_client(service, access)
+    except (BotoCoreError, ClientError) as error:
+        raise WarehouseError(f"The connection has iam set, and AWS issued no password: {error}") from error
+
+
+def is_set(connection: Connection, name: str) -> bool:
+    """Whether an extra is true. One that came from a URI is text."""
+    return str(connection.extra.get(name)).lower() in ("true", "1")
+
+
+class Server(Warehouse):
+    reserved_names = frozenset({"tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"})
+    has_default = "a.atthasdef"
+
+    def __init__(self, database: Database, schema: str | None, table: str) -> None:
+        self._database = database
+        self._table = table
+        check_name(self, "table", table)
+        self._schema = schema or self._usual_schema()
+        check_name(self, "schema", self._schema)
+        self.target = quoted(self._schema, table)
+
+    def run(self, statement: str, values: Sequence[Any] | None = None) -> list[tuple[Any, ...]]:
+        cursor = psycopg.ClientCursor(self._database).execute(statement.encode(), values)
+        return cursor.fetchall() if cursor.description else []
+
+    def _usual_schema(self) -> str:
+        """Where a query that names no schema finds the table, or would create it."""
+        found = self.run(
+            "SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace "
+            "WHERE c.relname = %s AND pg_table_is_visible(c.oid)",
+            [self._table],
+        )
+        return str((found or self.run("SELECT current_schema()"))[0][0] or "public")
+
+    def type_for(self, arrow: pa.DataType) -> str | None:
+        if pa.types.is_timestamp(arrow):
+            return f"timestamp {'with' if arrow.tz else 'without'} time zone"
+        if pa.types.is_time(arrow):
+            return "time without time zone"
+        if pa.types.is_decimal128(arrow) and 0 <= arrow.scale <= arrow.precision:
+            return f"numeric({arrow.precision},{arrow.scale})"
+        return None if isinstance(arrow, pa.BaseExtensionType) else _SIMPLE_TYPES.get(arrow)
+
+    def existing(self) -> list[Found]:
+        rows = self.run(
+            "SELECT c.relkind, a.attname, format_type(a.atttypid, a.atttypmod), col_description(c.oid, a.attnum), "
+            f"{self.has_default}, k.conname IS NOT NULL "
+            "FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_attribute a ON a.attrelid = c.oid "
+            "LEFT JOIN pg_constraint k ON k.conrelid = c.oid AND k.contype = 'p' AND a.attnum = ANY(k.conkey) "
+            "WHERE n.nspname = %s AND c.relname = %s AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum",
+            [self._schema, self._table],
+        )
+        if rows and rows[0][0] not in ("r", "p"):
+            raise WarehouseError("It is a view, or something else that is not a table. Name a table.")
+        return [Found(*row[1:]) for row in rows]
+
+    def check_rights(self, columns: Sequence[Column], *, exists: bool) -> None:
+        database = self.run("SELECT current_database()")[0][0]
+        needs = [("database", database, "TEMP")]
+        if exists:
+            needs += [("schema", self._schema, "USAGE")]
+            needs += [("table", self.target, right) for right in ("SELECT", "INSERT", "UPDATE")]
+        elif self._has_schema():
+            needs += [("schema", self._schema, right) for right in ("USAGE", "CREATE")]
+        else:
+            needs += [("database", database, "CREATE")]
+        for kind, name, right in needs:
+            if not self.run(f"SELECT has_{kind}_privilege(%s, %s)", [name, right])[0][0]:
+                raise WarehouseError(f"This user lacks {right} on the {kind} {name}. Grant it.")
+
+    def _has_schema(self) -> bool:
+        return bool(self.run("SELECT 1 FROM pg_namespace WHERE nspname = %s", [self._schema]))
+
+    def create_schema(self) -> None:
+        # IF NOT EXISTS would need the right to create one even when it is there.
+        if not self._has_schema():
+            self.run(f"CREATE SCHEMA {quoted(self._schema)}")

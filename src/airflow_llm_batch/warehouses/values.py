@@ -1,0 +1,98 @@
+"""Values as the text that Postgres and Redshift take."""
+
+from __future__ import annotations
+
+import base64
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.types as types
+
+from airflow_llm_batch.warehouses.arrow_types import is_list
+from airflow_llm_batch.warehouses.base import Loaded
+
+_SLICE_BYTES = 4_000_000
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
+_ESCAPE = re.compile(r"(\\\\)|\\u0000")
+_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds"}
+
+
+def slices(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The same rows a few megabytes at a time, since values take several times their size as Python objects."""
+    for batch in batches:
+        rows = max(1, len(batch) * _SLICE_BYTES // max(batch.nbytes, 1))
+        yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
+def as_text(array: pa.Array, loaded: Loaded) -> pa.Array:
+    """Nested values as JSON, bytes as hex, and the rest in SQL's spelling. NUL becomes U+FFFD, and is counted."""
+    if types.is_nested(array.type):
+        return pa.array([_json(value, loaded) for value in _plain(array)], pa.large_string())
+    if types.is_large_binary(array.type) or array.type == pa.uuid():
+        spell = str if array.type == pa.uuid() else bytes.hex
+        return pa.array([None if value is None else spell(value) for value in array.to_pylist()], pa.large_string())
+    if types.is_timestamp(array.type):
+        # Arrow's own spelling stops at the year 32767.
+        zone: Any = "UTC" if array.type.tz else "naive"
+        spelled = np.datetime_as_string(array.to_numpy(zero_copy_only=False), timezone=zone).tolist()
+        return pa.array(spelled, pa.large_string(), mask=array.is_null().to_numpy(zero_copy_only=False))
+    if types.is_duration(array.type):
+        unit = _UNITS.get(array.type.unit, "microseconds")
+        counts = array.cast(pa.duration("us"), safe=False) if array.type.unit == "ns" else array
+        return joined(counts.cast(pa.int64()).cast(pa.large_string()), f" {unit}")
+    text = array.cast(pa.large_string())
+    if types.is_large_string(array.type) and (with_nul := pc.match_substring_regex(text, r"\x00").true_count):
+        loaded.replaced += with_nul
+        return pc.replace_substring(text, "\0", "\ufffd")
+    return text
+
+
+def joined(*parts: pa.Array | str) -> pa.Array:
+    """Texts end to end, row by row; null where any is null."""
+    typed = [pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, "")]
+    return pc.binary_join_element_wise(*typed)
+
+
+def _json(value: Any, loaded: Loaded) -> str | None:
+    if value is None:
+        return None
+    text = _ENCODER.encode(value).decode()
+    if "\\u0000" in text and (clean := _ESCAPE.sub(lambda escape: escape[1] or "\ufffd", text)) != text:
+        loaded.replaced += 1
+        return clean
+    return text
+
+
+def _plain(array: pa.Array) -> list[Any]:
+    """The values in forms that JSON holds exactly."""
+    kind = array.type
+    if types.is_map(kind):
+        pairs = _plain(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+        return [None if row is None else dict(_entry(*pair.values()) for pair in row) for row in pairs]
+    if is_list(kind):
+        items = iter(_plain(array.flatten()))
+        return [None if count is None else list(islice(items, count)) for count in array.value_lengths().to_pylist()]
+    if types.is_struct(kind):
+        names = [field.name for field in kind]
+        rows = zip(array.is_valid().to_pylist(), *map(_plain, array.flatten()), strict=True)
+        return [dict(zip(names, row, strict=True)) if valid else None for valid, *row in rows]
+    if types.is_temporal(kind):
+        return list(as_text(array, Loaded()).to_pylist())
+    if types.is_large_binary(kind):
+        return [None if value is None else base64.b64encode(value).decode() for value in array.to_pylist()]
+    if types.is_floating(kind):
+        # Through text, so that a 32-bit 0.1 does not become 0.10000000149.
+        numbers = array.cast(pa.string()).cast(pa.float64()) if types.is_float32(kind) else array
+        return [value if value is None or math.isfinite(value) else str(value) for value in numbers.to_pylist()]
+    return list(array.to_pylist())
+
+
+def _entry(key: Any, item: Any) -> tuple[str, Any]:
+    return key if isinstance(key, str) else _ENCODER.encode(key).decode(), item
