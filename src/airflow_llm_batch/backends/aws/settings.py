@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,10 @@ class AwsBackend(JobBackend):
         return AwsAccess(
             conn_id=self.aws_conn_id, region_name=self.region_name, verify=self.verify, botocore_config=config
         )
+
+    @abstractmethod
+    def _policies(self, connections: Connections, store: str) -> dict[str, dict[str, Any]]:
+        """Least-privilege IAM policies: the job role's `trust` and `role`, and the `caller`'s. For `llm-batch iam`."""
 
     def _clients(self, connections: Connections) -> Clients:
         from airflow_llm_batch.backends.aws.clients import Clients

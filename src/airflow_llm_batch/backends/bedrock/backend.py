@@ -16,6 +16,7 @@ from airflow_llm_batch.backends.base import Encoder, Engine
 from airflow_llm_batch.backends.bedrock.bodies import Bodies
 from airflow_llm_batch.backends.bedrock.models import BATCH_DISCOUNT, Family, infer_family, table_price
 from airflow_llm_batch.backends.token_prices import scaled
+from airflow_llm_batch.domain.checks import Check
 from airflow_llm_batch.domain.connections import Connections
 from airflow_llm_batch.domain.errors import ConfigError, require_count
 from airflow_llm_batch.domain.jobs import Capacity, Target
@@ -135,6 +136,17 @@ class Bedrock(AwsBackend):
             model=self.model,
             settings=msgspec.to_builtins(settings),
         )
+
+    def _diagnose(self, connections: Connections, store: str) -> list[Check]:
+        from airflow_llm_batch.backends.bedrock.setup import diagnose
+
+        return diagnose(self, self._clients(connections), store)
+
+    def _policies(self, connections: Connections, store: str) -> dict[str, dict[str, Any]]:
+        from airflow_llm_batch.backends.bedrock.setup import policies
+
+        self._check_store(store)
+        return policies(self, self._clients(connections), store)
 
     def _family(self) -> Family:
         if family := self.family or infer_family(self.model):

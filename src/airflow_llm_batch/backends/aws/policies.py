@@ -1,0 +1,76 @@
+"""The parts of an IAM policy that both back ends need."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_llm_batch.backends.aws.addresses import partition, split_uri
+
+Json = dict[str, Any]
+
+JOB_NAMES = "llm-batch-*"
+
+
+def document(*statements: Json) -> Json:
+    return {"Version": "2012-10-17", "Statement": list(statements)}
+
+
+def allow(sid: str, actions: list[str], resources: list[str], condition: Json | None = None) -> Json:
+    statement: Json = {"Sid": sid, "Effect": "Allow", "Action": actions, "Resource": resources}
+    return statement | {"Condition": condition} if condition else statement
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The account, Region and store to which a batch's policies are confined."""
+
+    account: str
+    region: str
+    store: str
+
+    def arn(self, service: str, resource: str, *, region: str | None = None, account: str | None = None) -> str:
+        region, account = self.region if region is None else region, self.account if account is None else account
+        return f"arn:{partition(self.region)}:{service}:{region}:{account}:{resource}"
+
+    def trust(self, service: str, source: str) -> Json:
+        condition = {"StringEquals": {"aws:SourceAccount": self.account}, "ArnLike": {"aws:SourceArn": source}}
+        principal = {"Service": f"{service}.amazonaws.com"}
+        return document({"Effect": "Allow", "Principal": principal, "Action": "sts:AssumeRole", "Condition": condition})
+
+    def job_storage(self, kms_key_id: str | None) -> list[Json]:
+        """A job sees only shards, and writes only their output."""
+        bucket, folder = self._store()
+        writes = ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"]
+        return [
+            allow("ListBucket", ["s3:ListBucket"], [bucket]),
+            allow("ReadInput", ["s3:GetObject"], [f"{folder}shards/*/input/*"]),
+            allow("WriteOutput", writes, [f"{folder}shards/*/output/*"]),
+            *self.key("UseKey", ["kms:Decrypt", "kms:GenerateDataKey"], kms_key_id),
+        ]
+
+    def caller_storage(self, kms_key_id: str | None) -> list[Json]:
+        bucket, folder = self._store()
+        actions = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
+        return [
+            # Not limited by prefix: S3 would then answer 403 for an absent key, and the log's end could not be found.
+            allow("ListBucket", ["s3:ListBucket", "s3:GetBucketLocation"], [bucket]),
+            allow("UseStore", actions, [f"{folder}*"]),
+            *self.key("UseKey", ["kms:Decrypt", "kms:DescribeKey", "kms:GenerateDataKey"], kms_key_id),
+        ]
+
+    def key(self, sid: str, actions: list[str], key_id: str | None) -> list[Json]:
+        if key_id is None:
+            return []
+        if alias := re.search(r"(?:^|:)(alias/.+)", key_id):
+            # An alias's ARN grants nothing on the key behind it.
+            keys = self.arn("kms", "key/*") if alias.start() == 0 else f"{key_id[: alias.start()]}:key/*"
+            return [allow(sid, actions, [keys], {"ForAnyValue:StringEquals": {"kms:ResourceAliases": alias[1]}})]
+        return [allow(sid, actions, [key_id if key_id.startswith("arn:") else self.arn("kms", f"key/{key_id}")])]
+
+    def _store(self) -> tuple[str, str]:
+        bucket, key = split_uri(self.store.rstrip("/") + "/")
+        arn = self.arn("s3", bucket, region="", account="")
+        # In a resource these three are wildcards and variables, unless they are written like this.
+        return arn, f"{arn}/" + re.sub(r"[*?$]", r"${\g<0>}", key)
