@@ -58,6 +58,11 @@ def test_put_if_absent_has_one_winner(user):
         assert sum(pool.map(wins, range(40))) == 5
 
 
+def test_no_web_page_is_allowed_to_read_the_objects(simulator):
+    reply = httpx.get(f"{simulator.url}/lake", headers={"Origin": "http://127.0.0.1:1"}, trust_env=False)
+    assert "access-control-allow-origin" not in reply.headers
+
+
 def test_half_an_upload_stores_nothing(simulator, user):
     with socket.create_connection(("127.0.0.1", httpx.URL(simulator.url).port)) as connection:
         connection.sendall(b"PUT /lake/half HTTP/1.1\r\nContent-Length: 10\r\n\r\n12345")

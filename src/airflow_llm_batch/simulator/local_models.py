@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import logging
 import threading
@@ -17,7 +18,21 @@ log = logging.getLogger(__name__)
 _BATCH = 16
 _DEFAULT_MAX_TOKENS = 512
 # Jobs run in threads, and neither a tokenizer nor a lazy import of transformers is safe to share between them.
-_ONE_AT_A_TIME = threading.RLock()
+_ONE_AT_A_TIME = threading.Lock()
+_EXITING = threading.Event()
+
+
+@atexit.register
+def _leave_torch() -> None:
+    """A process aborts if it exits while a job's thread is inside torch, so wait for that thread's next step."""
+    _EXITING.set()
+    _ONE_AT_A_TIME.acquire(timeout=10)
+
+
+def _park_if_exiting(*_: object) -> None:
+    if _EXITING.is_set():
+        _ONE_AT_A_TIME.release()
+        threading.Event().wait()
 
 
 def _require_transformers() -> None:
@@ -48,6 +63,8 @@ class _Network:
         elif self.generates:
             loader = transformers.AutoModelForCausalLM if self.causal else transformers.AutoModelForSeq2SeqLM
         self.model = loader.from_pretrained(name, dtype=torch.float32).eval()
+        for module in self.model.modules():
+            module.register_forward_pre_hook(_park_if_exiting)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, padding_side="left" if self.causal else "right"
         )
