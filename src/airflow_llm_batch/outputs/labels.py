@@ -50,7 +50,8 @@ class LabelFinder:
 
     def _mentions(self, text: str) -> Iterator[tuple[str, bool]]:
         """Each label in the text, the longest where they overlap, and whether its clause has negated it."""
-        words, opens_clause, end = [], [], 0
+        words: list[str] = []
+        opens_clause, end = [], 0
         for word in _WORD.finditer(text):
             opens_clause.append(not words or bool(_CLAUSE_END.search(text, end, word.start())))
             words.append(word.group())

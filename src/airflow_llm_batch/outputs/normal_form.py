@@ -40,7 +40,7 @@ _NOTES = frozenset({"description", "examples"})
 _KEPT = _TYPED | _NOTES | HOLDS_SCHEMA | HOLDS_LIST | {"type", "enum", "$ref"}
 _SAYS_NOTHING: Schema = {
     **{keyword: {} for keyword in ("items", "properties", "additionalProperties", "propertyNames")},
-    **{keyword: 0 for keyword in ("minLength", "minItems", "minProperties")},
+    **dict.fromkeys(("minLength", "minItems", "minProperties"), 0),
     **{"required": [], "examples": [], "uniqueItems": False, "description": ""},
 }
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}

@@ -118,7 +118,8 @@ class Warehouse(ABC):
         )
         self.run(
             f"INSERT INTO {self.target} ({', '.join(quoted(column.name) for column in columns)}) "
-            f"{self.insert_option} SELECT * FROM {STAGE} WHERE NOT EXISTS (SELECT 1 FROM {self.target} AS t WHERE {same_key(columns)})"
+            f"{self.insert_option} SELECT * FROM {STAGE} "
+            f"WHERE NOT EXISTS (SELECT 1 FROM {self.target} AS t WHERE {same_key(columns)})"
         )
 
     def differs(self, column: Column) -> str:

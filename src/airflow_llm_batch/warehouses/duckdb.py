@@ -163,6 +163,9 @@ class DuckDB(Warehouse):
             raise WarehouseError(f"{self._path} cannot be written. Check the path, and this user's rights to {folder}.")
 
     def begin(self) -> None:
+        # DuckDB opens a CSV or Parquet file as a database in memory, where the load would be lost.
+        if self.run("SELECT path FROM duckdb_databases() WHERE database_name = current_database()") == [(None,)]:
+            raise WarehouseError(f"{self._path} is not a valid DuckDB database. Name a .duckdb file.")
         self.run("BEGIN")
 
     def create_schema(self) -> None:

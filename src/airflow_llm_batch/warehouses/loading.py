@@ -130,8 +130,7 @@ def _shape_table(warehouse: Warehouse, columns: list[Column], *, exists: bool) -
             warehouse.retype(column)
         notes = [KEY_COMMENT] * column.is_key + [UNTYPED_COMMENT] * is_untyped(column.field.type)
         if column.was_untyped or (column.is_new and notes):
-            comment = f"'{' '.join(notes)}'" if notes else "NULL"
-            warehouse.run(f"COMMENT ON COLUMN {warehouse.target}.{quoted(column.name)} IS {comment}")
+            warehouse.run(f"COMMENT ON COLUMN {warehouse.target}.{quoted(column.name)} IS '{' '.join(notes)}'")
 
 
 def _keep_answers(warehouse: Warehouse, columns: list[Column], prefix: str) -> None:

@@ -8,11 +8,11 @@ from urllib.parse import parse_qsl, unquote
 from airflow_llm_batch.domain.connections import Connection
 from airflow_llm_batch.domain.errors import ConfigError
 
-# The password ends at the last "@" before the host, so one with a bare "/", "#" or "@" is not taken for the host.
+# `urlsplit` would take part of a password with a bare "/", "?" or "#" for the host, and errors would show it.
 _SERVER = re.compile(
-    r"(?:(?P<login>[^:/?]*)(?::(?P<password>.*))?@)?"
+    r"(?:(?P<login>[^:/?]*)(?::(?P<password>.*?))?@)??"
     r"(?:\[(?P<ipv6>[^/\]]+)\]|(?P<host>[^:/?@]*))(?::(?P<port>\d{1,5}))?"
-    r"(?:/(?P<database>[^?]*))?(?:\?(?P<query>.*))?"
+    r"(?:/(?P<database>[^?@]*))?(?:\?(?P<query>\w+=.*))?"
 )
 _TYPES = {"duckdb": "duckdb", "postgresql": "postgres", "postgres": "postgres", "redshift": "redshift"}
 
