@@ -42,7 +42,8 @@ def by_record(batches):
 
 
 @cache
-def _session():
+def session():
+    """One for all tests, because a new session spends most of a second reading its service models."""
     return boto3.Session()
 
 
@@ -79,7 +80,7 @@ class Wire:
 
     def aws_client(self, service, access):
         config = Config(retries={"mode": "standard", "total_max_attempts": self.tries})
-        client = _session().client(service, region_name=access.region_name, config=config)
+        client = session().client(service, region_name=access.region_name, config=config)
         client.meta.events.register("before-send", self._reply)
         self.regions.add(client.meta.region_name)
         return client

@@ -16,13 +16,16 @@ JOB = f"arn:aws:bedrock:us-east-1:{ACCOUNT}:model-invocation-job/abcdefgh1234"
 OUT = SHARD.removeprefix("s3://lake/") + "/output"
 CREATE, LIST, GET = "CreateModelInvocationJob", "ListModelInvocationJobs", "GetModelInvocationJob"
 LISTED = ok({"invocationJobSummaries": [{"jobName": NAME, "jobArn": JOB}]})
+FAILED = {"status": "Failed", "outputDataConfig": {"s3OutputDataConfig": {"s3Uri": f"{SHARD}/output/"}}}
 QUOTA = refusal(400, "ServiceQuotaExceededException", "Too many jobs")
 
 
 @pytest.fixture
 def wire(monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    monkeypatch.setattr(creation, "_unanswered_at", {})
     wire = Wire(tries=2)
+    wire.holds({})
     wire.on(LIST, ok())
     return wire
 
@@ -116,14 +119,13 @@ def test_a_job_that_may_exist_but_is_not_listed_yet_is_never_called_absent(wire,
 
 
 def test_doubt_from_one_submit_carries_into_the_next_until_the_listing_has_caught_up(wire, monkeypatch):
-    jobs = jobs_of(wire)
     wire.on(CREATE, LOST, LOST, QUOTA)
     for _ in range(2):
         with pytest.raises(TransientError, match="not yet known"):
-            jobs.submit(SHARD)
+            jobs_of(wire).submit(SHARD)
     monkeypatch.setattr(creation, "LISTING_LAG_SECONDS", 0)
     with pytest.raises(BusyError):
-        jobs.submit(SHARD)
+        jobs_of(wire).submit(SHARD)
 
 
 def test_a_refusal_that_cannot_be_checked_by_name_is_doubt(wire):
@@ -169,7 +171,7 @@ def test_a_known_fault_names_its_fix_at_create_and_after_validation(wire, messag
         jobs.submit(SHARD)
     assert message in str(raised.value)
     assert len(wire.sent[CREATE]) == 1
-    wire.on(GET, ok({"status": "Failed", "message": message}))
+    wire.on(GET, ok({**FAILED, "message": message}))
     status = jobs.status(JOB)
     assert status.phase == "rejected"
     assert status.message in str(raised.value)
@@ -194,13 +196,19 @@ def test_every_status_has_its_phase_and_an_unknown_one_is_not_an_end(wire):
         ({"status": "PartiallyCompleted"}, "timed_out"),
         ({"status": "Expired"}, "timed_out"),
         ({"status": "Stopped"}, "stopped"),
-        ({"status": "Failed", "message": "An internal error occurred"}, "failed"),
-        ({"status": "Failed", "message": "Something new", "processedRecordCount": 5}, "failed"),
-        ({"status": "Failed", "message": "Line 3 is not JSON"}, "rejected"),
+        ({**FAILED, "message": "An internal error occurred"}, "failed"),
+        ({**FAILED, "message": "Something new", "processedRecordCount": 5}, "failed"),
+        ({**FAILED, "message": "Line 3 is not JSON"}, "rejected"),
         ({"status": "Paused"}, "running"),
     ]:
         wire.on(GET, ok(job))
         assert jobs.status(JOB).phase == phase, job
+
+
+def test_a_failed_job_that_wrote_output_is_not_rejected_though_its_counters_lag(wire):
+    wire.on(GET, ok({**FAILED, "message": "Something new", "processedRecordCount": 0}))
+    wire.holds({f"{OUT}/abcdefgh1234/part-00000.jsonl.out": b""})
+    assert jobs_of(wire).status(JOB).phase == "failed"
 
 
 def test_a_known_job_that_is_not_found_has_not_ended(wire):

@@ -13,6 +13,9 @@ from airflow_llm_batch.domain.errors import BusyError, ConfigError, LLMBatchErro
 LISTING_LAG_SECONDS = 60.0
 """How long a new job is allowed to be missing from a look-up by name."""
 
+# By job name. It outlives the clients, which callers renew after just the kind of failure that is noted here.
+_unanswered_at: dict[str, float] = {}
+
 
 class Creator:
     """Makes one client's create calls.
@@ -24,10 +27,9 @@ class Creator:
     def __init__(self, client: Any, operation: str, name_field: str) -> None:
         self._create = getattr(client, operation)
         self._name_field = name_field
-        self._unanswered_at: dict[str, float] = {}
         call = f"{client.meta.service_model.service_id.hyphenize()}.{client.meta.method_to_api_mapping[operation]}"
         client.meta.events.register(f"before-parameter-build.{call}", self._note_name)
-        client.meta.events.register(f"response-received.{call}", self._note_try)
+        client.meta.events.register(f"response-received.{call}", _note_try)
 
     def create(
         self,
@@ -44,7 +46,7 @@ class Creator:
         except AWS_ERRORS as error:
             return self._adopt(name, find, error, explain(error))
         # What a service returns for a repeated token is not documented, so the job that has the name comes first.
-        if not created or self._in_doubt(name):
+        if not created or _in_doubt(name):
             try:
                 created = find() or created
             except LLMBatchError as error:
@@ -54,7 +56,7 @@ class Creator:
         return created
 
     def _adopt(self, name: str, find: Callable[[], str | None], cause: Exception, failure: LLMBatchError) -> str:
-        refused = isinstance(failure, BusyError | ConfigError) and not self._in_doubt(name)
+        refused = isinstance(failure, BusyError | ConfigError) and not _in_doubt(name)
         try:
             if job := find():
                 return job
@@ -65,15 +67,17 @@ class Creator:
             raise failure from cause
         raise _doubt(name, message_of(cause)) from cause
 
-    def _in_doubt(self, name: str) -> bool:
-        return time.monotonic() - self._unanswered_at.get(name, -math.inf) < LISTING_LAG_SECONDS
-
     def _note_name(self, params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
         context["llm_batch_job"] = params[self._name_field]
 
-    def _note_try(self, response_dict: dict[str, Any] | None, context: dict[str, Any], **_: Any) -> None:
-        if response_dict is None or response_dict["status_code"] == 408 or response_dict["status_code"] >= 500:
-            self._unanswered_at[context["llm_batch_job"]] = time.monotonic()
+
+def _note_try(response_dict: dict[str, Any] | None, context: dict[str, Any], **_: Any) -> None:
+    if response_dict is None or response_dict["status_code"] == 408 or response_dict["status_code"] >= 500:
+        _unanswered_at[context["llm_batch_job"]] = time.monotonic()
+
+
+def _in_doubt(name: str) -> bool:
+    return time.monotonic() - _unanswered_at.get(name, -math.inf) < LISTING_LAG_SECONDS
 
 
 def _doubt(name: str, why: str) -> TransientError:

@@ -9,7 +9,7 @@ from typing import Any
 
 from airflow_llm_batch.backends.aws.addresses import split_uri
 from airflow_llm_batch.backends.aws.errors import AWS_ERRORS, aws_errors, code_of, translate
-from airflow_llm_batch.domain.errors import TransientError
+from airflow_llm_batch.domain.errors import ConfigError, TransientError
 
 # Large enough to hide the cost of a call, small enough that a block of vectors stays modest as Python floats.
 BLOCK_BYTES = 4 << 20
@@ -17,12 +17,22 @@ BLOCK_BYTES = 4 << 20
 _ESCAPE = re.compile(r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
-def list_files(s3: Any, folder: str) -> Iterator[str]:
-    """The URI of every object under `folder`, which ends in a slash."""
+def list_output(s3: Any, folder: str) -> Iterator[str]:
+    """The URI of every output file under `folder`, which ends in a slash. Bedrock's manifest is not one."""
     bucket, prefix = split_uri(folder)
     with aws_errors(f"list {folder}"):
         for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
-            yield from (f"s3://{bucket}/{entry['Key']}" for entry in page.get("Contents", ()))
+            for key in (entry["Key"] for entry in page.get("Contents", ())):
+                if key.endswith(".out") and not key.endswith("/manifest.json.out"):
+                    yield f"s3://{bucket}/{key}"
+
+
+def has_output(s3: Any, folder: str) -> bool:
+    """Whether a failed job got as far as writing. The folder itself may be the fault, and then it did not."""
+    try:
+        return any(list_output(s3, folder))
+    except ConfigError:
+        return False
 
 
 def read_blocks(s3: Any, uri: str) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from airflow_llm_batch.backends.aws.addresses import console_page
 from airflow_llm_batch.backends.aws.clients import Clients
 from airflow_llm_batch.backends.aws.creation import Creator
 from airflow_llm_batch.backends.aws.errors import AWS_ERRORS, aws_errors, code_of, message_of, translate, with_hint
-from airflow_llm_batch.backends.aws.objects import list_files, read_blocks
+from airflow_llm_batch.backends.aws.objects import has_output, list_output, read_blocks
 from airflow_llm_batch.backends.bedrock.hints import hint, set_up_hint
 from airflow_llm_batch.backends.bedrock.models import Family
 from airflow_llm_batch.domain.connections import AwsAccess, Connections
@@ -100,7 +100,9 @@ class BedrockJobs:
         # A status newer than this release must not pass for an end: the job's records would be bought again.
         phase = _PHASES.get(state, "running")
         if phase == "failed" and _is_misconfigured(message, processed):
-            phase = "rejected"
+            # The counters can lag, and what was paid for must be harvested whatever the message says.
+            folder = _folder(found["outputDataConfig"]["s3OutputDataConfig"]["s3Uri"], job)
+            phase = "failed" if not processed and has_output(self._clients["s3"], folder) else "rejected"
         return JobStatus(
             phase=phase,
             state=state,
@@ -116,9 +118,8 @@ class BedrockJobs:
         from airflow_llm_batch.backends.bedrock.outputs import OutputReader
 
         s3, reader = self._clients["s3"], OutputReader(self._settings.family)
-        for uri in list_files(s3, f"{output_uri(shard_uri)}{job.rsplit('/', 1)[-1]}/"):
-            if uri.endswith(".out") and not uri.endswith("/manifest.json.out"):
-                yield from filter(len, map(reader.read, read_blocks(s3, uri)))
+        for uri in list_output(s3, _folder(output_uri(shard_uri), job)):
+            yield from filter(len, map(reader.read, read_blocks(s3, uri)))
 
     def stop(self, job: str) -> None:
         try:
@@ -162,6 +163,10 @@ class BedrockJobs:
         if code == "ServiceQuotaExceededException" or "quota for number of concurrent" in message:
             return BusyError(f"Bedrock has no free slot for another job on {self._model}: {message}")
         return translate(error, f"create a Bedrock job for {self._model}", hint)
+
+
+def _folder(output: str, job: str) -> str:
+    return f"{output.rstrip('/')}/{job.rsplit('/', 1)[-1]}/"
 
 
 def _about(job: str, verb: str, error: Exception) -> LLMBatchError:

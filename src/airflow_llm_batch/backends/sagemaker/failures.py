@@ -72,7 +72,7 @@ class Failure:
             blamed, untold = self._blamed(folder), self._reason
         except LLMBatchError as error:
             blamed, untold = {}, with_hint(self._reason, str(error))
-        innocent = _PLATFORM_FAULT.search(self._reason) or is_misconfigured(self._reason)
+        innocent = _PLATFORM_FAULT.search(self._reason)
         for file in lost:
             alone = len(file.records) == 1
             # Where the log names other files, this one may never have been reached: too little for a final verdict.

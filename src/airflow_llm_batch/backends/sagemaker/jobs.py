@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,7 +14,7 @@ from airflow_llm_batch.backends.aws.addresses import console_page
 from airflow_llm_batch.backends.aws.clients import Clients
 from airflow_llm_batch.backends.aws.creation import Creator
 from airflow_llm_batch.backends.aws.errors import AWS_ERRORS, code_of, message_of, translate, with_hint
-from airflow_llm_batch.backends.aws.objects import list_files, read_blocks
+from airflow_llm_batch.backends.aws.objects import has_output, list_output, read_blocks
 from airflow_llm_batch.backends.sagemaker.containers import Container
 from airflow_llm_batch.backends.sagemaker.failures import Failure, is_misconfigured, set_up_hint
 from airflow_llm_batch.domain.connections import AwsAccess, Connections
@@ -104,7 +104,7 @@ class SageMakerJobs:
         state, message = found["TransformJobStatus"], found.get("FailureReason") or ""
         started, ended = found.get("TransformStartTime"), found.get("TransformEndTime")
         phase = _PHASES.get(state, "running" if started else "waiting")
-        if phase == "failed" and is_misconfigured(message):
+        if phase == "failed" and self._is_rejected(found):
             phase, message = "rejected", Failure(self._clients["logs"], job, message).explain()
         seconds = ((ended or datetime.now(UTC)) - started).total_seconds() if started else 0.0
         return JobStatus(
@@ -122,7 +122,7 @@ class SageMakerJobs:
         from airflow_llm_batch.domain.columns import reply_batch
 
         s3, reader = self._clients["s3"], OutputReader(self._settings.output, self._response(job))
-        written = {uri.rsplit("/", 1)[-1]: uri for uri in list_files(s3, output_uri(shard_uri))}
+        written = {uri.rsplit("/", 1)[-1]: uri for uri in list_output(s3, output_uri(shard_uri))}
         lost = []
         for file in files:
             if uri := written.get(f"{file.name}.out"):
@@ -130,7 +130,7 @@ class SageMakerJobs:
             else:
                 lost.append(file)
         reader.finish()
-        if lost and (found := self._describe(job))["TransformJobStatus"] == "Failed":
+        if lost and (found := self._describe(job))["TransformJobStatus"] == "Failed" and not self._is_rejected(found):
             failure = Failure(self._clients["logs"], job, found.get("FailureReason") or "")
             for file, reply in failure.verdicts(lost, input_uri(shard_uri)):
                 yield reply_batch(file.records, [reply] * len(file.records))
@@ -161,7 +161,13 @@ class SageMakerJobs:
             return found
         raise TransientError(f"SageMaker does not show the job {job} at present.")
 
-    def _response(self, job: str) -> Any:
+    def _is_rejected(self, found: dict[str, Any]) -> bool:
+        """A container that stops answering pings after some files did start: a record brought it down."""
+        if not is_misconfigured(found.get("FailureReason") or ""):
+            return False
+        return not has_output(self._clients["s3"], found["TransformOutput"]["S3OutputPath"])
+
+    def _response(self, job: str) -> Callable[[Any], Any] | None:
         if self._settings.container_fingerprint is None:
             return None
         if self._container is None or self._container._fingerprint() != self._settings.container_fingerprint:
