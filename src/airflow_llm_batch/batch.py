@@ -44,6 +44,7 @@ class Batch(Definition):
 
         `context` fills `{{ ds }}` and the like in the corpus's URI, the table's name and the prompt's variables.
         """
+        from airflow_llm_batch.report.page import saved_afterwards
         from airflow_llm_batch.steps.collect.step import collect
         from airflow_llm_batch.steps.infer.loop import infer
         from airflow_llm_batch.steps.load import load
@@ -55,11 +56,12 @@ class Batch(Definition):
                 raise ConfigError(f"into= takes a Table, such as Table('t', uri='duckdb:///w.duckdb'), not {into!r}.")
             into = dataclasses.replace(into, name=fill(into.name, context, "the table's name"))
         session = begin(self._filled(context), DefaultConnections())
-        shard(session, into)
-        infer(session)
-        summary = collect(session)
-        if into is not None:
-            load(session, into)
+        with saved_afterwards(session.store, session.run):
+            shard(session, into)
+            infer(session)
+            summary = collect(session)
+            if into is not None:
+                load(session, into)
         return summary
 
     def _filled(self, context: Mapping[str, Any] | None) -> Self:

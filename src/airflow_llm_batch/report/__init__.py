@@ -1,0 +1,1 @@
+"""What people look at: the state of a run, read from the store alone."""

@@ -1,0 +1,119 @@
+"""Where a run stands. This reads the log and a few small files, at any stage of the run."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from airflow_llm_batch.report.jobs import Job
+from airflow_llm_batch.steps.costs import total
+from airflow_llm_batch.steps.infer.situation import Standing
+from airflow_llm_batch.store.entries import Close
+from airflow_llm_batch.store.ledger import Ledger, Shard
+from airflow_llm_batch.store.records import Origin, Plan, Selection, Status, Totals
+from airflow_llm_batch.store.runs import Run
+
+State = Literal["running", "failed", "finished"]
+
+
+class Requests(msgspec.Struct, frozen=True, kw_only=True):
+    """The run's distinct requests, by where they are."""
+
+    reused: int
+    answered: int
+    failed: int
+    in_flight: int
+    waiting: int
+
+    @property
+    def total(self) -> int:
+        return self.done + self.in_flight + self.waiting
+
+    @property
+    def done(self) -> int:
+        return self.reused + self.answered + self.failed
+
+
+class Account(msgspec.Struct, frozen=True, kw_only=True):
+    """`running` is what the run last said. A process that was killed says nothing more, so `active_at` goes with it."""
+
+    run: str
+    address: str
+    origin: Origin | None
+    backend: str
+    model: str
+    state: State
+    step: str
+    message: str
+    started_at: datetime
+    active_at: datetime
+    plan: Plan | None
+    requests: Requests | None
+    jobs: list[Job]
+    """Its own, and those of other runs that it waits for."""
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    reserved_usd: float
+    """The worst case of its jobs in flight."""
+    totals: Totals | None
+
+    @classmethod
+    def of(cls, ledger: Ledger, run: Run) -> Account:
+        spec = run.spec
+        status = run.status() or Status(step="shard", state="running", at=spec.started_at)
+        selection = run.find("selection.json", Selection)
+        # Going back to `infer` leaves the summary of an earlier `collect` behind.
+        totals = run.totals() if status.step in ("collect", "load") else None
+        ended = own_closes(ledger, run)
+        closes = [close for _, close in ended]
+        flying = [shard for shard in ledger.in_flight.values() if shard.run == spec.id]
+        # Before `infer`, some workers may not have staged their share.
+        packed = selection is not None and status.step != "shard"
+        standing = Standing.of(spec, run.latest_round(), ledger) if packed else None
+        awaited = standing.driven if standing and status.state != "done" else flying
+        shards = sorted([*(shard for shard, _ in ended if shard.open), *awaited], key=lambda shard: shard.opened)
+        jobs = [Job.of(shard) for shard in shards]
+        states: dict[str, State] = {"running": "running", "failed": "failed", "done": "finished"}
+        return cls(
+            run=spec.id,
+            address=run.address,
+            origin=spec.origin,
+            backend=spec.backend,
+            model=spec.settings.get("model", ""),
+            state=states[status.state],
+            step=status.step,
+            message=status.message,
+            started_at=spec.started_at,
+            active_at=max([status.at, *(close.at for close in closes), *(job.opened_at for job in jobs)]),
+            plan=selection.plan if selection else None,
+            requests=_requests(selection.plan, standing, closes) if selection else None,
+            jobs=jobs,
+            input_tokens=sum(close.tally.input_tokens for close in closes),
+            output_tokens=sum(close.tally.output_tokens for close in closes),
+            cost_usd=total([close.cost_usd for close in closes]),
+            reserved_usd=sum(shard.open.reserved_usd for shard in flying if shard.open),
+            totals=totals,
+        )
+
+
+def own_closes(ledger: Ledger, run: Run) -> list[tuple[Shard, Close]]:
+    return [(shard, close) for shard, close in ledger.ended_since(run.spec.position) if close.run == run.spec.id]
+
+
+def _requests(plan: Plan, standing: Standing | None, closes: list[Close]) -> Requests:
+    remaining = standing.remaining if standing else plan.new
+    in_flight = min(remaining, sum(shard.open.records for shard in standing.driven if shard.open)) if standing else 0
+    answered = min(plan.new - remaining, sum(close.tally.answered for close in closes))
+    # The rest of what is settled either used up its attempts here, or was answered by a run alongside this one.
+    rest = plan.new - remaining - answered
+    failed = min(rest, sum(close.tally.failed + (0 if close.fault else close.tally.owed) for close in closes))
+    return Requests(
+        reused=plan.answered + rest - failed,
+        answered=answered,
+        failed=failed,
+        in_flight=in_flight,
+        waiting=remaining - in_flight,
+    )

@@ -1,0 +1,57 @@
+"""Grouping rows' errors by cause, and the way out of each."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+_VARYING = re.compile(r"\b[0-9a-f-]{16,}\b|\d[\d,.]*")
+_QUOTED = re.compile(r"""('[^']*'|"[^"]*")(, ('[^']*'|"[^"]*"))*""")
+_KEPT_LENGTH = 300  # as much of a message as `collect` counts by
+
+_RESEND = "These answers are stored, so only a change to the request, or resend=['{}'], asks for them again."
+_BY_MESSAGE = {
+    "none of the labels": (
+        "Add a label for what fits no other, show the model a few Prompt(examples=), or use a back end that "
+        "enforces the output."
+    ),
+    "several labels": "Ask for exactly one label and no explanation, or show the model a few Prompt(examples=).",
+    "after a negation": "Ask for the label alone, with no explanation.",
+    "without this record": "Run the batch again: only these rows are sent. Raise Limits(max_attempts=) if it recurs.",
+    "no shard here can hold": "Shorten the row's text in the template, for example with Jinja's truncate filter.",
+}
+_BY_STATUS = {
+    "invalid": (
+        "Compare the raw text with the output that you asked for. Add Prompt(examples=), or loosen the schema. "
+        + _RESEND.format("invalid")
+    ),
+    "truncated": "Raise Prompt(max_tokens=) and run the batch again: only the cut-off rows are sent.",
+    "refused": "Reword the prompt, or use another model for these rows. " + _RESEND.format("refused"),
+    "error": "Mend what the message names, and run the batch again: only rows with no answer are sent.",
+    "skipped": "Fill in the value, or give the template a fallback, as in {{ text | default('none') }}.",
+}
+
+
+@dataclass
+class Cause:
+    message: str
+    """One row's. The others differ from it only in numbers and quoted values."""
+    status: str | None = None
+    rows: int = 0
+    examples: list[Any] = field(default_factory=list)
+
+    @property
+    def fix(self) -> str:
+        return fix_for(self.status, self.message)
+
+
+def cause_of(message: str) -> str:
+    """What the messages of one cause have in common. A field's name is part of the cause."""
+    message = message[:_KEPT_LENGTH]
+    return _VARYING.sub("#", message if message.startswith("The field") else _QUOTED.sub("'#'", message))[:160]
+
+
+def fix_for(status: str | None, message: str) -> str:
+    known = (fix for fragment, fix in _BY_MESSAGE.items() if fragment in message)
+    return next(known, _BY_STATUS.get(status or "", ""))

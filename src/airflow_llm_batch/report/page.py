@@ -1,0 +1,120 @@
+"""A run's report: one HTML page that needs no script and no other file."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from airflow_llm_batch.domain.errors import LLMBatchError
+from airflow_llm_batch.domain.replies import STATUSES
+from airflow_llm_batch.report import sample as sampling
+from airflow_llm_batch.report import wording
+from airflow_llm_batch.report.account import Account, own_closes
+from airflow_llm_batch.report.timeline import Timeline
+from airflow_llm_batch.store.files import write
+from airflow_llm_batch.store.records import Status, dollars
+from airflow_llm_batch.store.runs import Run
+from airflow_llm_batch.store.store import Store
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "report.html"
+_STYLE = (files(__package__) / "templates" / "report.css").read_text("utf-8")
+_STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'"
+"""The page's Content-Security-Policy, which a server may also send as a header."""
+
+_QUIET = timedelta(minutes=10)
+
+
+def render(store: Store, run: Run, *, live: bool = True) -> str:
+    """The report as of now. A `live` page reloads itself for as long as the run may change."""
+    now, ledger = datetime.now(UTC), store.log.refresh()
+    account, closed = Account.of(ledger, run), own_closes(ledger, run)
+    sample, rejects, trouble = sampling.Sample(), (0, list[dict[str, Any]]()), None
+    try:
+        rejects = sampling.rejects(run)
+        sample = sampling.of_results(run) if account.totals else sampling.of_answers(run, closed)
+    except LLMBatchError as error:  # a damaged file may be just why someone opens the report
+        trouble = str(error)
+    return _template().render(
+        account=account,
+        spec=run.spec,
+        sample=sample,
+        rejects=rejects[0],
+        first_rejects=rejects[1],
+        trouble=trouble,
+        timeline=Timeline.of(account, [close for _, close in closed], now),
+        now=now,
+        reload=_reload_seconds(account, now) if live else None,
+    )
+
+
+def save(store: Store, run: Run) -> str:
+    """Write the report into the run's folder, and return its address."""
+    write(run.files, run.path(FILE_NAME), render(store, run, live=False).encode())
+    return f"{run.address}/{FILE_NAME}"
+
+
+@contextmanager
+def saved_afterwards(store: Store, run: Run) -> Iterator[None]:
+    """Save the report however the block ends. Trouble with the report never takes the place of that ending."""
+    ending = None
+    try:
+        yield
+    except BaseException as error:
+        ending = error
+        raise
+    finally:
+        try:
+            if ending is not None and not isinstance(ending, LLMBatchError):
+                _note_failure(run, ending)
+            log.info("Report: %s", address := save(store, run), extra={"report": address})
+        except Exception as error:
+            log.warning("The report of %s could not be saved: %s", run.address, error)
+
+
+def _note_failure(run: Run, error: BaseException) -> None:
+    """The steps note only their own errors. The text of any other could hold a secret, so it stays out of the store."""
+    what = f"stopped on an unexpected {type(error).__name__}" if isinstance(error, Exception) else "was interrupted"
+    message = f"The run {what}. Run the batch again: it reuses every saved answer and adopts the jobs in flight."
+    step = status.step if (status := run.status()) else "shard"
+    run.save("status.json", Status(step=step, state="failed", at=datetime.now(UTC), message=message))
+
+
+def _reload_seconds(account: Account, now: datetime) -> int | None:
+    recent = now - account.active_at < _QUIET
+    if account.state == "running":
+        return 5 if recent else 30
+    # In Airflow, a retry may follow a failure, and `load` may follow `collect`.
+    may_go_on = account.origin is not None and (account.state == "failed" or account.step != "load")
+    return 15 if recent and may_go_on else None
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: wording.visible(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": "{:,}".format,
+        "dollars": dollars,
+        **{name: getattr(wording, name) for name in ("counted", "duration", "moment", "share", "shown")},
+    }
+    environment.globals |= {"style": Markup(_STYLE), "policy": Markup(POLICY), "statuses": STATUSES}
+    return environment.get_template("report.html")

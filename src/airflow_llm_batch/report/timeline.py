@@ -1,0 +1,106 @@
+"""A run's jobs and direct calls, laid out along one time axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from airflow_llm_batch.report.account import Account
+from airflow_llm_batch.report.jobs import Job
+from airflow_llm_batch.steps.costs import total
+from airflow_llm_batch.store.entries import Close
+
+MAX_BARS = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bar:
+    name: str
+    title: str
+    tags: list[str]
+    tone: str
+    outcome: str
+    message: str
+    records: int
+    cost_usd: float | None
+    start: datetime
+    end: datetime
+
+
+@dataclass(frozen=True)
+class Timeline:
+    bars: list[Bar]
+    left_out: int
+    start: datetime
+    end: datetime
+
+    @classmethod
+    def of(cls, account: Account, closes: Sequence[Close], now: datetime) -> Timeline:
+        end = now if account.state == "running" else account.active_at
+        bars = [*(_job_bar(job, account.run, end) for job in account.jobs), *_direct_bars(account, closes)]
+        # Where there are too many to show, those that went well give way.
+        shown = sorted(bars, key=lambda bar: (bar.tone == "ok", bar.start))[:MAX_BARS]
+        start = min((bar.start for bar in bars), default=end)
+        last = max((bar.end for bar in bars), default=end)
+        return cls(sorted(shown, key=lambda bar: bar.start), len(bars) - len(shown), start, last)
+
+    def place(self, bar: Bar) -> tuple[float, float]:
+        """The bar's left edge and width, in percent. None is too thin to see."""
+        span = max((self.end - self.start).total_seconds(), 1e-6)
+        width = max(1.0, (bar.end - bar.start).total_seconds() / span * 100)
+        return round(min((bar.start - self.start).total_seconds() / span * 100, 100 - width), 2), round(width, 2)
+
+
+def _job_bar(job: Job, run: str, now: datetime) -> Bar:
+    if not job.harvested:
+        tone, outcome = "live", "In flight" if job.id else "Waiting for a slot"
+    else:
+        tone = _tone(job.answered, job.failed + job.owed) if job.status != "unsent" else "bad"
+        outcome = f"{job.state or job.status.capitalize()}{_shortfall(job.failed, job.owed)}"
+    tags = ["pilot"] * job.pilot + [f"attempt {job.attempt}"] * (job.attempt > 1) + ["another run's"] * (job.run != run)
+    return Bar(
+        name=job.name,
+        title=job.id or job.shard,
+        tags=tags,
+        tone=tone,
+        outcome=outcome,
+        message=job.message,
+        records=job.records,
+        cost_usd=job.cost_usd,
+        start=job.opened_at,
+        end=job.closed_at or now,
+    )
+
+
+def _direct_bars(account: Account, closes: Sequence[Close]) -> list[Bar]:
+    """The log has no start for direct calls, so they count from whatever the run did before."""
+    bars = []
+    for pilot in (True, False):
+        if not (saves := [close for close in closes if close.ending == "direct" and close.pilot == pilot]):
+            continue
+        answered, failed = sum(close.tally.answered for close in saves), sum(close.tally.failed for close in saves)
+        going = account.state == "running" and account.step == "infer" and not pilot
+        bars.append(
+            Bar(
+                name="direct calls",
+                title="Answered at once, without a job",
+                tags=["pilot"] * pilot,
+                tone="live" if going else _tone(answered, failed),
+                outcome=("Answering" if going else "Answered") + _shortfall(failed, 0),
+                message="",
+                records=answered + failed,
+                cost_usd=total([close.cost_usd for close in saves]),
+                start=max([account.started_at, *(close.at for close in closes if close.at < saves[0].at)]),
+                end=saves[-1].at,
+            )
+        )
+    return bars
+
+
+def _tone(answered: int, unanswered: int) -> str:
+    return "ok" if unanswered <= answered / 20 else "warn" if answered else "bad"
+
+
+def _shortfall(failed: int, owed: int) -> str:
+    return (f", {failed:,} failed" if failed else "") + (f", {owed:,} to retry" if owed else "")
