@@ -41,6 +41,13 @@ class Open(_Entry, frozen=True, kw_only=True, tag="open"):
     pilot: bool = False
 
 
+class Adopt(_Entry, frozen=True, kw_only=True, tag="adopt"):
+    """Says that another run needs an open shard with no job yet, and may be creating that job at this moment."""
+
+    shard: str
+    run: str
+
+
 class Started(_Entry, frozen=True, kw_only=True, tag="job"):
     """Names the job of an open shard, which from here on cannot be closed as unsent."""
 
@@ -96,4 +103,4 @@ class Compact(_Entry, frozen=True, kw_only=True, tag="compact"):
     replaces: tuple[str, ...]
 
 
-Entry = Open | Started | Close | Compact
+Entry = Open | Adopt | Started | Close | Compact

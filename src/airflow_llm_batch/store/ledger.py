@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from airflow_llm_batch.store.entries import Close, Compact, Entry, Open, Started
+from airflow_llm_batch.store.entries import Adopt, Close, Compact, Entry, Open, Started
 
 
 class AnswerFile(msgspec.Struct, frozen=True):
@@ -20,6 +20,7 @@ class Shard(msgspec.Struct, omit_defaults=True):
     id: str
     open: Open | None = None
     opened: int = 0
+    adopted: bool = False
     job: str | None = None
     close: Close | None = None
     closed: int = 0
@@ -74,6 +75,8 @@ class Ledger(msgspec.Struct):
         match entry:
             case Open() if self.shard(entry.shard) is None:
                 self.in_flight[entry.shard] = Shard(entry.shard, open=entry, opened=self.head)
+            case Adopt() if shard := self.in_flight.get(entry.shard):
+                shard.adopted = True
             case Started() if (shard := self.in_flight.get(entry.shard)) and shard.job is None:
                 shard.job = entry.job
             case Close() if entry.shard not in self.ended:

@@ -101,7 +101,8 @@ def _wind_down(seen: Situation) -> Action:
     for flight in own:
         if not (flight.stop_sent or flight.trouble):
             return Stop(flight)
-    if own:
+    # One that is still without a job has been adopted, and is left to the run that needs it.
+    if any(flight.job or not flight.stop_sent for flight in own):
         return Pause()
     for flight in seen.flights:
         if flight.unreachable:

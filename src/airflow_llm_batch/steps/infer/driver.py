@@ -11,7 +11,8 @@ from airflow_llm_batch.backends.registry import connect
 from airflow_llm_batch.domain.connections import Connections
 from airflow_llm_batch.domain.errors import BusyError, ConfigError, TransientError
 from airflow_llm_batch.domain.jobs import Target
-from airflow_llm_batch.store.entries import Close, Open, Started, Tally
+from airflow_llm_batch.store.entries import Adopt, Close, Open, Started, Tally
+from airflow_llm_batch.store.ledger import Shard
 from airflow_llm_batch.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -39,29 +40,33 @@ class Driver:
         """Take new clients next time, in case the trouble was credentials that have since been renewed."""
         self._services.clear()
 
-    def create(self, opened: Open) -> str | None:
-        """Find or create the shard's job, and name it in the log. `None` if the shard was closed meanwhile."""
+    def create(self, opened: Open, run: str) -> str | None:
+        """Find or create the shard's job for `run`, and name it in the log. `None` if another run has dealt with it."""
         service, uri = self.service(opened.target), self._store.shard_uri(opened.shard)
         job = service.find(uri)
         if job is None:
+            while (shard := self._jobless(opened)) and run != opened.run and not shard.adopted:
+                self._store.log.commit(Adopt(shard=opened.shard, run=run))
+            if shard is None:
+                return None
             try:
                 job = service.submit(uri)
             except ConfigError as error:
                 self._close_unsent(opened, str(error), fault=True)
                 raise RefusedError(str(error)) from error
-        while (shard := self._store.log.ledger.in_flight.get(opened.shard)) and shard.job is None:
+        while self._jobless(opened):
             self._store.log.commit(Started(shard=opened.shard, job=job))
         known = self._store.log.ledger.shard(opened.shard)
         if known and known.job != job:
             # Another run gave the shard up while this call was under way. The job has only just been queued.
             log.warning("Stopping the job %s: its shard %s was closed without it.", job, opened.shard)
             service.stop(job)
-        return shard.job if shard else None
+        return known.job if known and known.close is None else None
 
     def stop(self, opened: Open, job: str | None) -> None:
         """Stop the shard's job. One that the log does not name may still exist, and only creating it can tell."""
         try:
-            job = job or self.create(opened)
+            job = job or self.create(opened, opened.run)
         except BusyError as error:
             self._close_unsent(opened, str(error), fault=False)
         except RefusedError:
@@ -88,8 +93,13 @@ class Driver:
             fault=fault,
             pilot=opened.pilot,
         )
-        while (shard := self._store.log.ledger.in_flight.get(opened.shard)) and shard.job is None:
+        # A shard that is merely unwanted stays open for a run that has adopted it.
+        while (shard := self._jobless(opened)) and (fault or not shard.adopted):
             self._store.log.commit(entry)
+
+    def _jobless(self, opened: Open) -> Shard | None:
+        shard = self._store.log.ledger.in_flight.get(opened.shard)
+        return shard if shard and shard.job is None else None
 
 
 def stop_jobs(store: Store, backend: Backend, connections: Connections, opened: list[Open]) -> int:

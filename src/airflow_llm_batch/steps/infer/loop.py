@@ -168,7 +168,7 @@ class Inference:
     def _create(self, poll: _Poll, flight: Flight) -> None:
         with self._trying(poll, flight):
             try:
-                if job := self._driver.create(flight.open):
+                if job := self._driver.create(flight.open, self._session.spec.id):
                     log.info("Job %s: %s records, attempt %s.", job, f"{flight.open.records:,}", flight.open.attempt)
             except BusyError as error:
                 log.info("Waiting for a slot: %s", error)
