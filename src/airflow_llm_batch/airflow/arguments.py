@@ -1,0 +1,111 @@
+"""A task's `batch=`, `into=` and `run=`, from what the DAG file gave to what this try works with.
+
+Neither a batch nor a table is a template field. Airflow keeps those in its database, before and after rendering, and a
+corpus's URI or a table's may hold a password.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import XComArg
+
+from airflow_llm_batch.batch import Batch
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.warehouses.spec import Table
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+BatchArgument = Batch | Callable[["Context"], Batch]
+TableArgument = Table | Callable[["Context"], Table | None] | None
+
+
+class BatchSource:
+    """A batch, or a function that builds one. Of a mapped task's arguments Airflow stores the text; this has none."""
+
+    def __init__(self, given: BatchArgument) -> None:
+        if not (isinstance(given, Batch) or callable(given)):
+            raise ConfigError(f"batch= takes a Batch, or a function of the task's context, not a {_kind(given)}.")
+        self._given = given
+
+    def __repr__(self) -> str:
+        return "<batch>"
+
+    def __deepcopy__(self, memo: object) -> BatchSource:
+        """A batch never changes, and its corpus may be a large frame."""
+        return self
+
+    @property
+    def references(self) -> list[Any]:
+        """The settings that may be other tasks' outputs."""
+        given = self._given
+        return [given.corpus.uri, dict(given._prompt.variables or {})] if isinstance(given, Batch) else []
+
+    def build(self, context: Context) -> Batch:
+        batch = self._given if isinstance(self._given, Batch) else self._given(context)
+        if not isinstance(batch, Batch):
+            raise ConfigError(f"The function given as batch= must return a Batch, and it returned a {_kind(batch)}.")
+        return batch
+
+    def rendered(self, context: Context) -> Batch:
+        """What a function built is not rendered: it may hold what someone typed, and Jinja here reaches secrets."""
+        batch, jinja = self.build(context), isinstance(self._given, Batch)
+        uri = _render(batch.corpus.uri, context, "the corpus's URI", jinja=jinja)
+        if uri is None:
+            raise ConfigError("The task that names this corpus returned nothing. Run that task first.")
+        return batch._with(uri, _render(batch._prompt.variables, context, "the prompt's variables", jinja=jinja))
+
+
+def check_table(into: TableArgument) -> TableArgument:
+    if not (isinstance(into, Table | None) or callable(into)):
+        raise ConfigError(f"into= takes a Table, such as Table('tickets', conn_id='warehouse'), not a {_kind(into)}.")
+    return into
+
+
+def rendered_table(into: TableArgument, context: Context) -> Table | None:
+    if isinstance(into, Table):
+        return dataclasses.replace(into, name=_render(into.name, context, "the table's name", jinja=True))
+    table = into(context) if into else None
+    if not isinstance(table, Table | None):
+        raise ConfigError(f"The function given as into= must return a Table or None, and it returned a {_kind(table)}.")
+    return table
+
+
+class RunOf:
+    """The run that a task begins. As `run=` it does what the task's `output` does, without an edge in the graph."""
+
+    def __init__(self, operator: Any) -> None:
+        self.operator = operator
+
+    def __repr__(self) -> str:
+        return f"<the run that {self.operator.task_id} began>"
+
+    def resolve(self, context: Context) -> Any:
+        return XComArg(self.operator).resolve(context)
+
+
+def _render(value: Any, context: Context, what: str, *, jinja: bool) -> Any:
+    """Always to text, and only where there is a template, so that the request ids are those of `Batch.run`."""
+    if isinstance(value, Mapping):
+        return {name: _render(item, context, what, jinja=jinja) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_render(item, context, what, jinja=jinja) for item in value]
+    if hasattr(type(value), "iter_references") or type(value).__name__ in ("DagParam", "LiteralValue"):
+        return value.resolve(context)
+    if not (jinja and isinstance(value, str | PurePath) and any(mark in str(value) for mark in ("{{", "{%"))):
+        return value
+    environment = context["dag"].get_template_env(force_sandboxed=True).overlay(keep_trailing_newline=True)
+    try:
+        return environment.from_string(str(value)).render(context)
+    except Exception as error:  # an expression can raise anything
+        dateless = context.get("logical_date") is None
+        hint = " This run has no logical date, so it has no ds: trigger it with one." if dateless else ""
+        raise ConfigError(f"The template in {what} cannot be rendered: {error}.{hint}") from error
+
+
+def _kind(value: object) -> str:
+    return type(value).__name__

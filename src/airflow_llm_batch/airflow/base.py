@@ -1,0 +1,77 @@
+"""What all the tasks share. They import the steps when they run, because parsing a DAG must not pay for pyarrow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.sdk import AirflowFailException, conf
+from airflow.sdk import BaseOperator, XComArg
+
+from airflow_llm_batch.airflow.arguments import BatchArgument, BatchSource, RunOf
+from airflow_llm_batch.airflow.connections import AirflowConnections
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, TransientError
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_llm_batch.steps.session import Session
+
+# A retry resumes, so it costs nothing, and Airflow itself now and then fails a task that has just deferred.
+RETRIES = conf.getint("core", "default_task_retries", fallback=0) or 3
+RETRY_DELAY = timedelta(seconds=30)
+
+
+class BatchOperator(BaseOperator):
+    ui_color = "#e3effa"
+
+    def __init__(
+        self,
+        *,
+        batch: BatchArgument | BatchSource,
+        retries: int | None = RETRIES,
+        retry_delay: timedelta | float = RETRY_DELAY,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(retries=retries, retry_delay=retry_delay, **kwargs)
+        self._source = batch if isinstance(batch, BatchSource) else BatchSource(batch)
+        self._at_work = False
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Leave to Airflow's retries only what may pass."""
+        self._at_work = True
+        try:
+            yield
+        except LLMBatchError as error:
+            self.log.error("%s", error)
+            if isinstance(error, TransientError):
+                raise
+            raise AirflowFailException(str(error)) from None
+        finally:
+            self._at_work = False
+
+    def on_kill(self) -> None:
+        """Airflow calls this on SIGTERM and lets the task go on. Unwinding saves answers and submits no more jobs."""
+        if self._at_work:
+            raise SystemExit("The task was told to stop. Its next try resumes the run.")
+
+
+class RunOperator(BatchOperator):
+    """A task of a run that has begun."""
+
+    template_fields: Sequence[str] = ("run",)
+
+    def __init__(self, *, run: str | XComArg | RunOf, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.run = run
+
+    def _session(self, context: Context, *, reads_corpus: bool = False) -> Session:
+        from airflow_llm_batch.steps.session import Session
+
+        if not self.run:
+            raise ConfigError("No run has begun, or its XCom is gone. Clear the first task of the batch to begin one.")
+        batch = self._source.rendered(context) if reads_corpus else self._source.build(context)
+        return Session.resume(batch, AirflowConnections(), str(self.run))

@@ -1,0 +1,114 @@
+"""The tasks that turn answers into results, and results into a table."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.sdk import Stats
+from airflow.sdk import Asset, AssetAlias
+
+from airflow_llm_batch.airflow.arguments import TableArgument, check_table, rendered_table
+from airflow_llm_batch.airflow.base import RunOperator
+from airflow_llm_batch.domain.errors import ConfigError, QualityError
+from airflow_llm_batch.warehouses.spec import Table
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_llm_batch.steps.session import Session
+
+RESULTS_KEY = "results_uri"
+
+
+class CollectOperator(RunOperator):
+    """Parse the answers, and write one result for each row as Parquet.
+
+    Its `output` is the summary as a dict, and the XCom `results_uri` is the results' folder.
+
+    :param batch: a `Batch`, or a function of the task's context that returns one.
+    :param run: the run's address, which is the `output` of a `ShardOperator`.
+    """
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        with self._working():
+            session = self._session(context)
+            try:
+                self._collect(session)
+            except QualityError:
+                self._measure(_totals(session))  # the money is spent, and these are the runs to raise an alarm about
+                raise
+            totals = _totals(session)
+        self._measure(totals)
+        context["ti"].xcom_push(RESULTS_KEY, totals["results_uri"])
+        return totals
+
+    def _collect(self, session: Session) -> None:
+        from airflow_llm_batch.steps.collect.step import collect
+
+        collect(session)
+
+    def _measure(self, totals: dict[str, Any]) -> None:
+        from airflow_llm_batch.domain.replies import STATUSES
+
+        figures = {
+            **{name: totals[name] for name in ("rows", "sent", "reused", "jobs", "input_tokens", "output_tokens")},
+            **{f"rows_{status}": totals["counts"].get(status, 0) for status in STATUSES},
+            "cost_usd": totals["cost_usd"],
+        }
+        # Gauges, so that running this task again does not count the same spend twice. StatsD has no tags.
+        for name, value in figures.items():
+            if value is not None:
+                Stats.gauge(f"llm_batch.{name}", value, tags={"dag_id": self.dag_id, "task_id": self.task_id})
+                Stats.gauge(f"llm_batch.{self.dag_id}.{self.task_id}.{name}", value)
+
+
+class SummariseOperator(CollectOperator):
+    """The end of `collect`, after mapped tasks have written the results."""
+
+    def _collect(self, session: Session) -> None:
+        from airflow_llm_batch.steps.collect.step import summarise
+
+        summarise(session)
+
+
+class LoadOperator(RunOperator):
+    """Upsert a run's results into a table, in one transaction, and announce the table as an Asset.
+
+    :param batch: a `Batch`, or a function of the task's context that returns one.
+    :param run: the run's address, which is the `output` of a `ShardOperator`.
+    :param into: a `Table`, or a function of the task's context that returns one, or `None` to load nothing.
+    """
+
+    def __init__(self, *, into: TableArgument, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if check_table(into) is None:
+            raise ConfigError("LoadOperator needs a table, such as into=Table('tickets', conn_id='warehouse').")
+        self._into = into
+        # A table that is chosen at run time can only be declared through an alias.
+        alias = f"llm-batch/{self.dag_id}/{self.task_id}"
+        self._outlet = Asset(into.asset_uri) if isinstance(into, Table) else AssetAlias(alias)
+        self.outlets = [*self.outlets, self._outlet]
+
+    def execute(self, context: Context) -> None:
+        from airflow_llm_batch.steps.load import load
+
+        with self._working():
+            if (table := rendered_table(self._into, context)) is None:
+                self.log.info("This run names no table, so there is nothing to load.")
+                return
+            session = self._session(context)
+            totals = _totals(session)
+            load(session, table)
+        event, extra = context["outlet_events"][self._outlet], {"table": table.name, **totals}
+        if isinstance(self._outlet, Asset):
+            event.extra = extra
+        else:
+            event.add(Asset(table.asset_uri), extra=extra)
+
+
+def _totals(session: Session) -> dict[str, Any]:
+    import msgspec
+
+    from airflow_llm_batch.store.records import Totals
+
+    return {**msgspec.structs.asdict(session.run.need("summary.json", Totals, "collect")), "run": session.run.address}

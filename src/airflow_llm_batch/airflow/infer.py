@@ -1,0 +1,46 @@
+"""The task that buys the answers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow_llm_batch.airflow.base import RunOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+
+class InferOperator(RunOperator):
+    """Submit, watch and harvest jobs, or call the model directly, until every request has its answer.
+
+    A start, a retry and a resume are the same thing: each takes up whatever the store shows.
+
+    :param batch: a `Batch`, or a function of the task's context that returns one.
+    :param run: the run's address, which is the `output` of a `ShardOperator`.
+    :param wait: if False, end once every job is submitted.
+    :param deferrable: free the worker while jobs run. It needs a triggerer.
+    """
+
+    def __init__(self, *, wait: bool = True, deferrable: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.wait, self.deferrable = wait, deferrable
+
+    def execute(self, context: Context) -> None:
+        from airflow_llm_batch.steps.infer.loop import infer
+
+        if self.deferrable:
+            self.execute_complete(context, "{}")
+        else:
+            with self._working():
+                infer(self._session(context), until_submitted=not self.wait)
+
+    def execute_complete(self, context: Context, event: str) -> None:
+        from airflow_llm_batch.airflow.trigger import JobsTrigger, Memory
+        from airflow_llm_batch.steps.infer.loop import Inference
+
+        with self._working():
+            session = self._session(context)
+            wait = Inference(session).advance(Memory.of(event).troubled_since)
+            if wait and (self.wait or not wait.submitted):
+                trigger = JobsTrigger.of(wait, session.backend._access(), session.limits.poll_seconds)
+                self.defer(trigger=trigger, method_name="execute_complete")

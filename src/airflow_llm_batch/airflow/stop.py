@@ -1,0 +1,97 @@
+"""The teardown. A trigger's `on_kill` cannot do this job: it also fires on a clear, and when a triggerer stalls."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.sdk import conf
+from airflow.sdk import XComArg
+
+from airflow_llm_batch.airflow.arguments import RunOf
+from airflow_llm_batch.airflow.base import RunOperator
+from airflow_llm_batch.airflow.connections import AirflowConnections
+from airflow_llm_batch.airflow.shard import BeginOperator, ShardOperator
+from airflow_llm_batch.backends.base import JobBackend
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_llm_batch.store.store import Store
+
+# When a DAG run is marked failed, Airflow skips the tasks that are queued or waiting for a retry.
+_GAVE_UP = {"failed", "upstream_failed", "skipped"}
+
+
+class StopOperator(RunOperator):
+    """A teardown: if a task directly upstream of it has failed, stop the jobs that this DAG run started for `run`.
+
+    Whichever run next needs those requests keeps the answers that the jobs had already written.
+
+    :param batch: a `Batch`, or a function of the task's context that returns one.
+    :param run: the `output` of a `ShardOperator`, or the `run` of a `BatchTaskGroup`.
+    """
+
+    def __init__(self, *, run: XComArg | RunOf, **kwargs: Any) -> None:
+        super().__init__(run=run, **kwargs)
+        first = getattr(run, "operator", None)
+        if not isinstance(first, ShardOperator | BeginOperator):
+            raise ConfigError("StopOperator(run=) takes the output of a ShardOperator, or the run of a BatchTaskGroup.")
+        self._first_task_id = first.task_id
+        self.as_teardown()
+
+    def execute(self, context: Context) -> int:
+        """Returns how many jobs were stopped."""
+        if not _GAVE_UP & self._upstream_states(context):
+            self.log.info("Nothing has failed, so no job is stopped.")
+            return 0
+        with self._working():
+            try:
+                return self._stop(context)
+            except LLMBatchError as error:
+                if self.run or not isinstance(error, ConfigError):
+                    raise
+                self.log.info("No run began, and none could with these settings: %s", error)
+                return 0
+
+    def _upstream_states(self, context: Context) -> set[str]:
+        ti = context["ti"]
+        index = ti.map_index if ti.map_index is not None and ti.map_index >= 0 else None
+        states = ti.get_task_states(
+            dag_id=ti.dag_id, run_ids=[ti.run_id], task_ids=sorted(self.upstream_task_ids), map_index=index
+        )
+        return set(states.get(ti.run_id, {}).values())
+
+    def _stop(self, context: Context) -> int:
+        from airflow_llm_batch.steps.infer.driver import stop_jobs
+        from airflow_llm_batch.steps.session import explained
+
+        batch, connections = self._source.build(context), AirflowConnections()
+        first: Any = self.dag.get_task(self._first_task_id)
+        # The owner outlives a clear, so this also finds the jobs of the group's earlier runs in this DAG run.
+        owner, stopped = first._origin(context).owner, set()
+
+        def sweep(store: Store) -> None:
+            shards = [shard for shard in store.log.ledger.in_flight.values() if shard.id not in stopped]
+            opened = [shard.open for shard in shards if shard.open and shard.open.owner == owner]
+            stop_jobs(store, batch.backend, connections, opened)
+            stopped.update(entry.shard for entry in opened)
+
+        with explained():
+            store = self._store(context)
+            sweep(store)
+            if self.run and isinstance(batch.backend, JobBackend):
+                # A running task learns at its next heartbeat that it was marked failed, and may submit until then.
+                time.sleep(2 * conf.getint("workers", "min_heartbeat_interval"))
+                store.log.refresh()
+                sweep(store)
+        self.log.info("Stopped %s jobs.", len(stopped))
+        return len(stopped)
+
+    def _store(self, context: Context) -> Store:
+        from airflow_llm_batch.store.store import Store, split_address
+
+        batch = self._source.build(context)
+        uri = split_address(str(self.run))[0] if self.run else batch._store_uri
+        return Store.at(uri, AirflowConnections(), batch._store_access)

@@ -1,0 +1,8 @@
+"""The tasks of `BatchTaskGroup`, for DAGs that arrange them by hand."""
+
+from airflow_llm_batch.airflow.collect import CollectOperator, LoadOperator
+from airflow_llm_batch.airflow.infer import InferOperator
+from airflow_llm_batch.airflow.shard import ShardOperator
+from airflow_llm_batch.airflow.stop import StopOperator
+
+__all__ = ["CollectOperator", "InferOperator", "LoadOperator", "ShardOperator", "StopOperator"]
