@@ -1,7 +1,8 @@
+import enum
 import json
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from unittest import mock
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, create_model, field_validator
 
 from airflow_llm_batch.domain.columns import reply_batch
 from airflow_llm_batch.domain.replies import Reply
@@ -253,3 +254,66 @@ def test_the_fast_paths_give_what_the_plain_ones_do(texts, live):
     ):
         plain = [parse(Order, text, live=live)[0] for text in texts]
     assert fast == plain * 2
+
+
+class Team(enum.Enum):
+    CARDS = "cards"
+
+
+class Flat(BaseModel):
+    name: str = Field(max_length=2, description="Who")
+    count: int = Field(3, gt=0)
+    ratio: float | None = Field(None, le=1.5)
+    team: Team | None = None
+    tags: list[Literal["a", "b"]] = Field(default_factory=list, max_length=2)
+    done: bool = False
+
+
+GOOD = {
+    "name": st.text(max_size=2),
+    "count": st.integers(1, 2**63 + 1),
+    "ratio": st.none() | st.floats(max_value=1.5) | st.integers(max_value=1),
+    "team": st.sampled_from(["cards", None]),
+    "tags": st.lists(st.sampled_from("ab"), max_size=2),
+    "done": st.booleans(),
+}
+FLAT_ANSWERS = st.builds(
+    lambda good, absent, odd: json.dumps({name: good[name] for name in good if name not in absent} | odd),
+    st.fixed_dictionaries(GOOD),
+    st.lists(st.sampled_from(list(GOOD)), max_size=1),
+    st.dictionaries(st.sampled_from([*GOOD, "other"]), SCALARS | st.lists(st.sampled_from("abc")), max_size=1),
+)
+
+
+@either_way
+@given(texts=st.lists(FLAT_ANSWERS, min_size=4, max_size=8))
+def test_a_compiled_schema_gives_what_the_plain_path_does(texts, live):
+    fast = parse(Flat, *texts, live=live)
+    with mock.patch.object(objects, "Compiled", side_effect=ValueError):
+        assert fast == parse(Flat, *texts, live=live)
+
+
+@either_way
+def test_a_clean_reply_to_a_flat_schema_needs_no_slower_path(live):
+    with mock.patch.object(objects.ObjectReader, "_read_each", side_effect=AssertionError):
+        (row,) = parse(Flat, '{"name": "a", "count": 1, "team": "cards", "tags": [], "done": true}', live=live)
+    assert (row["team"], row["ratio"]) == ("cards", None)
+
+
+class Hooked(BaseModel):
+    x: str
+
+    def model_post_init(self, context):
+        self.x = "hooked"
+
+
+@pytest.mark.parametrize(
+    ("model", "value"),
+    [
+        (Hooked, "hooked"),
+        (create_model("Stripped", x=(str, ...), __config__=ConfigDict(str_strip_whitespace=True)), "a"),
+        (create_model("Disguised", x=(Annotated[int, WithJsonSchema({"type": "string"})], ...)), None),
+    ],
+)
+def test_whatever_a_model_adds_to_its_schema_still_applies(model, value):
+    assert parse(model, '{"x": " a "}')[0]["x"] == value

@@ -11,13 +11,14 @@ from itertools import islice
 import pyarrow as pa
 
 from airflow_llm_batch.corpus.dialect import Dialect, find_dialect
-from airflow_llm_batch.corpus.files import Source
-from airflow_llm_batch.corpus.names import find_columns
+from airflow_llm_batch.corpus.files import Source, partitions
+from airflow_llm_batch.corpus.names import find_columns, missing_column
 from airflow_llm_batch.corpus.records import CHUNK_BYTES, CHUNK_ROWS, EXCERPT_CHARS, Records, Reject, Wanted
 from airflow_llm_batch.corpus.spec import Corpus
 from airflow_llm_batch.corpus.text import MAX_LINE_BYTES, TOO_LONG, LongLine, line_blocks, repair, utf8_blocks
 from airflow_llm_batch.domain.errors import CorpusError
 
+HEADER_HINT = "If those are not its column names, add a header or pass Corpus(header_line=) or Corpus(delimiter=)."
 _SAMPLE_LINES = 2000
 
 
@@ -95,6 +96,10 @@ def read_csv(source: Source, corpus: Corpus, wanted: Wanted) -> Iterator[Records
         yield Records({}, [], [])
         return
     positions = find_columns(wanted.names, dialect.header, source.uri)
+    in_folders = find_columns(wanted.required, list(partitions(source.uri)), source.uri)
+    if not positions and (absent := [name for name in wanted.required if name not in in_folders]):
+        # Read on, and the first row of a file with no header would be lost without a trace.
+        raise CorpusError(f"{missing_column(absent[0], dialect.header, source.uri)} {HEADER_HINT}")
     batch = _Batch(dialect.header, positions)
     for number, cells in enumerate(islice(_rows(lines, dialect, source.uri), wanted.most), 1):
         if batch.size >= CHUNK_BYTES or len(batch.rows) + len(batch.rejects) == CHUNK_ROWS:
@@ -163,11 +168,13 @@ def _rows(lines: _Lines, dialect: Dialect, uri: str) -> Iterator[list[str] | str
             continue
         if width > 1 and cells in (header, marked):  # files joined with `cat`
             continue
-        if len(cells) == width or (len(cells) >= named and not "".join(cells[width:]).strip()):
+        if width == 1 and len(cells) > 1 and len(lines.row) == 1:  # one column has no delimiter to quote
+            yield [lines.row[0].rstrip("\r\n")]
+        elif len(cells) == width or (len(cells) >= named and not "".join(cells[width:]).strip()):
             yield cells if len(cells) == width else (cells + [""] * width)[:width]
         else:
             hint = f" A cell that holds {dialect.delimiter!r} must be in quotes." if len(cells) > width else ""
-            yield f"The row has {len(cells)} cells, and the header has {width}.{hint}"
+            yield f"The header has {width} cells, and this row has {len(cells)}.{hint}"
 
 
 def _with_bare_quotes(line: str, dialect: Dialect) -> list[str] | str:

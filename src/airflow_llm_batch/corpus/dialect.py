@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,9 +18,14 @@ from airflow_llm_batch.corpus.spec import Corpus
 from airflow_llm_batch.corpus.text import MAX_LINE_BYTES, repair
 from airflow_llm_batch.domain.errors import CorpusError
 
+log = logging.getLogger(__name__)
+
+_ROWS_ARE_NO_TITLE = 4
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
 _SAMPLE_ROWS = 200
+_QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"[^"]*+(?:""[^"]*+)*+"(?![^\t\r\n])')
+_LINE_END = re.compile(r"[\r\n]+")
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,10 @@ class _Row:
     end: int
     cells: list[str]
 
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
 
 def find_dialect(lines: Sequence[str], corpus: Corpus, wanted: Wanted, uri: str) -> Dialect | None:
     """The layout under which a header names most of the wanted columns, or None for a file with no text."""
@@ -56,9 +66,8 @@ def find_dialect(lines: Sequence[str], corpus: Corpus, wanted: Wanted, uri: str)
         widths = Counter(len(row.cells) for row in rows)
         for row in rows[: 1 if corpus.header_line else _HEADER_WITHIN]:
             named = len(names.intersection(map(fold, row.cells)))
-            filled = sum(bool(cell.strip()) for cell in row.cells)
             # Among equals, a header is wide like the rows below it, and a title is not.
-            score = (named, filled > 1 and 2 * widths[len(row.cells)] > len(rows))
+            score = (named, row.filled > 1 and 2 * widths[len(row.cells)] > len(rows))
             if best is None or score > best[0]:
                 best = score, delimiter, row
     if best is None:
@@ -66,12 +75,25 @@ def find_dialect(lines: Sequence[str], corpus: Corpus, wanted: Wanted, uri: str)
             raise CorpusError(f"{uri} has no header at line {corpus.header_line}. Check Corpus(header_line=).")
         return None
     _, delimiter, header = best
+    _check_title(lines[skipped : header.line - 1], header, delimiter, uri)
     padded = len(header.cells) > 1 and all(cell[:1] == " " != cell[-1:] for cell in header.cells[1:])
     padded = padded and not header.cells[0].startswith(" ") and _all_padded(lines[header.end :], delimiter)
     quoted = corpus.quoted
     if quoted is None:
-        quoted = delimiter != "\t" or _uses_quotes(lines[header.line - 1 :], len(header.cells))
+        quoted = delimiter != "\t" or _uses_quotes(lines[header.line - 1 :], len(header.cells), uri)
     return Dialect(delimiter, quoted, padded, [repair(cell) for cell in header.cells], header.end)
+
+
+def _check_title(lines: Sequence[str], header: _Row, delimiter: str, uri: str) -> None:
+    """What stands above the header is passed over, unless it looks like rows."""
+    above = list(_rows(lines, 0, delimiter, True))
+    if sum(row.filled >= header.filled for row in above) >= _ROWS_ARE_NO_TITLE:
+        raise CorpusError(
+            f"In {uri}, line {header.line} looks like the header, but the lines above it look like rows. Add a "
+            f"header at the top, or pass Corpus(header_line={header.line}) to leave them out."
+        )
+    if above:
+        log.info("The header of %s is at line %d. The lines above it are left out.", uri, header.line)
 
 
 def _reader(lines: Iterable[str], delimiter: str, quoted: bool, padded: bool = False) -> Any:
@@ -97,13 +119,26 @@ def _rows(lines: Sequence[str], start: int, delimiter: str, quoted: bool) -> Ite
 
 
 def _all_padded(lines: Sequence[str], delimiter: str) -> bool:
-    rows = islice(_rows(lines, 0, delimiter, True), _SAMPLE_ROWS)
-    return all(row.cells[1][:1] in (" ", "") for row in rows if len(row.cells) > 1)
+    """Whether a space follows every delimiter that is outside quotes and has a value after it."""
+    outside = "q".join("".join(lines[:_SAMPLE_ROWS]).split('"')[::2])
+    return not re.search(rf"{re.escape(delimiter)}[^\s{re.escape(delimiter)}]", outside)
 
 
-def _uses_quotes(lines: Sequence[str], width: int) -> bool:
+def _uses_quotes(lines: Sequence[str], width: int, uri: str) -> bool:
     """Spreadsheets quote the cells of a TSV file, and databases do not. A spreadsheet leaves no quote bare."""
-    rows = [line.rstrip("\r\n").split("\t") for line in lines if line.strip()]
-    if any(len(cells) != width for cells in rows) or width == 1:
+    text = "".join(lines)
+    unquoted = _QUOTED_CELL.sub("q", text)
+    if width == 1 or _misfits(text, width) > _misfits(unquoted, width):
         return True
-    return all(re.fullmatch(r'"[^"]*(""[^"]*)*"', cell) for cells in rows for cell in cells if '"' in cell)
+    if '"' in unquoted:
+        return False
+    if spanning := next((cell[0] for cell in _QUOTED_CELL.finditer(text) if _LINE_END.search(cell[0])), None):
+        raise CorpusError(
+            f"In {uri}, {spanning[:80]!r} could be one cell in quotes, or parts of several rows. Pass "
+            "Corpus(quoted=True) if quotes enclose cells, or Corpus(quoted=False) if they are ordinary text."
+        )
+    return True
+
+
+def _misfits(text: str, width: int) -> int:
+    return sum(line.count("\t") != width - 1 for line in _LINE_END.split(text) if line.strip())

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -51,13 +52,15 @@ class Files:
         self._shown = without_secrets(self._address)
         self._fs = connections.filesystem(self._address, corpus.conn_id)
         self._root: str = self._fs._strip_protocol(self._address)
+        if getattr(self._fs, "local_file", False):
+            self._root = os.path.normpath(self._root)  # `llm_row` holds the path, so it has one spelling
 
     def list(self) -> dict[str, int]:
         """The URI and size of each data file, in a stable order."""
         with _reaching(self._shown):
             if self._fs.isfile(self._root) and not self._address.endswith("/"):
                 return {self._uri(self._root): self._fs.size(self._root) or 0}
-            base, found = self._root, self._fs.find(self._root, detail=True)
+            base, found = self._root, self._find(self._root)
             if not found and re.search(r"[*?\[]", self._root):
                 base, found = re.sub(r"[^/]*[*?\[].*", "", self._root), self._glob()
             relative = {path: path.removeprefix(base).lstrip("/") for path in found}
@@ -84,13 +87,25 @@ class Files:
         uri: str = self._fs.unstrip_protocol(path)
         return uri if self._shown == self._address else without_secrets(uri)
 
+    def _find(self, folder: str) -> dict[str, Any]:
+        found = {}
+        for path, details in self._fs.find(folder, detail=True).items():
+            if not self._links_to_folder(path, details):
+                found[path] = details
+            elif not Path(path).parent.resolve().is_relative_to(Path(path).resolve()):  # else it would never end
+                found.update(self._find(path))
+        return found
+
+    def _links_to_folder(self, path: str, details: dict[str, Any]) -> bool:
+        return bool(details.get("islink")) and os.path.isdir(path)
+
     def _glob(self) -> dict[str, Any]:
         found = {}
         for path, details in self._fs.glob(self._root, detail=True).items():
-            if details["type"] != "directory":
+            if details["type"] != "directory" and not self._links_to_folder(path, details):
                 found[path] = details
             elif "**" not in self._root:
-                found.update(self._fs.find(path, detail=True))
+                found.update(self._find(path))
         return found
 
     def _data_files(self, paths: Any) -> Any:

@@ -72,6 +72,7 @@ def _tables(file: pq.ParquetFile, groups: range, columns: list[str], most: int) 
     rows = size = 0
     started = False
     for batch in file.iter_batches(_FIRST_BATCH_ROWS, groups, columns, use_threads=False) if groups else ():
+        batch = _decoded(batch)
         held.append(batch.slice(0, min(most, len(batch))))
         most, rows, size = most - len(held[-1]), rows + len(batch), size + batch.nbytes
         if not most:
@@ -87,10 +88,15 @@ def _tables(file: pq.ParquetFile, groups: range, columns: list[str], most: int) 
         yield pa.Table.from_batches([], pa.schema(map(file.schema_arrow.field, columns)))
 
 
+def _decoded(batch: pa.RecordBatch) -> pa.RecordBatch:
+    for position, column in enumerate(batch.columns):
+        if pa.types.is_dictionary(column.type):
+            batch = batch.set_column(position, batch.schema.names[position], column.dictionary_decode())
+    return batch
+
+
 def _as_text(array: pa.Array) -> tuple[Column, int]:
     """Older writers store text as plain binary, and none checks that text is UTF-8. Also gives the values repaired."""
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
     declared = is_text(array.type)
     if not declared and not is_bytes(array.type):
         return array, 0

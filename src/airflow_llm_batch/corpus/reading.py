@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_llm_batch.corpus.delimited import csv_header, read_csv
+from airflow_llm_batch.corpus.delimited import HEADER_HINT, csv_header, read_csv
 from airflow_llm_batch.corpus.files import Files, Source, named_format, partitions
 from airflow_llm_batch.corpus.frames import frame_columns, read_frame
 from airflow_llm_batch.corpus.inference import to_array
@@ -72,9 +73,10 @@ def survey(corpus: Corpus, fields: Sequence[str], connections: Connections, opti
         looks = [_Look([Piece("frame", "frame", len(corpus._frame))], frame_columns(corpus._frame))]
     else:
         files = Files(corpus, connections)
-        with ThreadPoolExecutor(8) as pool:
-            listed = enumerate(files.list().items())
-            looks = list(pool.map(lambda n: _look(files, *n[1], corpus, wanted, n[0] < _SAMPLED_FILES), listed))
+        sizes = files.list()
+        sampled = [number < _SAMPLED_FILES for number in range(len(sizes))]
+        with ThreadPoolExecutor(4) as pool:
+            looks = list(pool.map(partial(_look, files, corpus, wanted), sizes, sizes.values(), sampled))
     columns: dict[str, None] = {}
     found: set[str] = set()
     for look in looks:
@@ -120,12 +122,10 @@ def _present(names: Sequence[str], look: _Look) -> set[str]:
 
 def _missing(name: str, known: Sequence[str], piece: Piece, where: str) -> CorpusError:
     error = missing_column(name, known, where)
-    if piece.format != "csv" or "Did you mean" in str(error):
-        return error
-    return CorpusError(f"{error} If those are not its column names, pass Corpus(header_line=) or Corpus(delimiter=).")
+    return CorpusError(f"{error} {HEADER_HINT}") if piece.format == "csv" else error
 
 
-def _look(files: Files, uri: str, size: int, corpus: Corpus, wanted: Wanted, sample: bool) -> _Look:
+def _look(files: Files, corpus: Corpus, wanted: Wanted, uri: str, size: int, sample: bool) -> _Look:
     kind = FORMATS[corpus.format.lower()] if corpus.format else named_format(uri)
     if kind in ("jsonl", "csv") and not sample:
         return _Look([Piece(uri, kind, size)], [], complete=False)

@@ -23,6 +23,11 @@ def without_reasoning(text: str) -> str:
     return text.partition("</think>")[2]
 
 
+def is_shallow(text: str) -> bool:
+    """A quick proof that JSON is within `MAX_DEPTH`. Some that is within it has no such proof."""
+    return len(text) <= 2 * MAX_DEPTH or text.count("{") + text.count("[") <= MAX_DEPTH
+
+
 def json_spans(text: str) -> Iterator[str]:
     """Each outermost stretch of text that is bracketed like a JSON object, or like a list of them."""
     position = 0

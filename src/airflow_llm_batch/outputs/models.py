@@ -24,6 +24,17 @@ _BOUNDS = {
     "lt": "exclusiveMaximum",
     "multiple_of": "multipleOf",
 }
+# What a core schema may hold if the JSON Schema is to say it all. Anything else, or anything newer, counts as more.
+_PLAIN_TYPES = {
+    *("model", "model-fields", "model-field", "default", "nullable", "list"),
+    *("str", "int", "float", "bool", "literal", "enum"),
+}
+_PLAIN_SETTINGS = {
+    *("type", "schema", "items_schema", "fields", "cls", "config", "ref", "metadata", "model_name", "default"),
+    *("default_factory", "computed_fields", "expected", "members", "sub_type"),
+    *("ge", "gt", "le", "lt", "min_length", "max_length"),
+}
+_PLAIN_CONFIG = {"title", "extra_fields_behavior"}
 
 
 class _Generator(GenerateJsonSchema):
@@ -82,3 +93,33 @@ def plain(value: Any) -> Any:
         fields = {name: getattr(value, attribute) for name, attribute in attributes(value.__class__).items()}
         return plain(fields | (getattr(value, "model_extra", None) or {}))
     return to_jsonable_python(value)
+
+
+def adds_nothing(model: Any) -> bool:
+    """Whether the model takes every answer that fits its schema, as it is: no validators, hooks or clean-ups."""
+    return not _customised(model.__pydantic_core_schema__)
+
+
+def _customised(node: Mapping[str, Any]) -> bool:
+    metadata = node.get("metadata", {})
+    said = {name for name, value in node.items() if value is not None and value is not False}
+    if node["type"] not in _PLAIN_TYPES or said - _PLAIN_SETTINGS or node.get("config", {}).keys() - _PLAIN_CONFIG:
+        return True
+    # These can make the schema say less than the model demands.
+    if metadata.get("pydantic_js_annotation_functions") or metadata.get("pydantic_js_extra"):
+        return True
+    if node["type"] == "model" and _rewrites_schema(node["cls"]):
+        return True
+    inside = [node[name] for name in ("schema", "items_schema") if name in node]
+    return any(map(_customised, [*inside, *node.get("fields", {}).values()]))
+
+
+def _rewrites_schema(model: Any) -> bool:
+    hooks = {"__get_pydantic_json_schema__", "model_json_schema"}
+    own = any(hooks & vars(base).keys() for base in model.__mro__ if base is not BaseModel)
+    return own or bool(model.model_config.get("json_schema_extra"))
+
+
+def null_when_absent(model: Any) -> set[str]:
+    """The properties whose default is None."""
+    return {name for name, attribute in attributes(model).items() if model.model_fields[attribute].default is None}

@@ -11,13 +11,15 @@ from typing import Any
 
 import jsonschema_rs
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pydantic
 
-from airflow_llm_batch.outputs.extraction import MAX_DEPTH, Invalid, json_spans, without_reasoning
+from airflow_llm_batch.outputs.compiled import Compiled
+from airflow_llm_batch.outputs.extraction import Invalid, is_shallow, json_spans, without_reasoning
 from airflow_llm_batch.outputs.fields import JSON_TEXT, FieldType, field_type
-from airflow_llm_batch.outputs.models import attributes, plain
+from airflow_llm_batch.outputs.models import adds_nothing, attributes, null_when_absent, plain
 
 MAX_OBJECTS = 100
 
@@ -40,15 +42,30 @@ class ObjectReader:
         # Models often put a real line break inside a string. That has one meaning only.
         self._decoder = json.JSONDecoder(strict=False, parse_float=_exact if self._has_decimals else None)
         self._read_clean = self._clean_reader()
+        self._compiled = None
+        if not model or adds_nothing(model):
+            with suppress(ValueError):
+                self._compiled = Compiled(schema, null_when_absent(model) if model else self._fields)
 
     def read(self, texts: list[str]) -> tuple[list[pa.Array], dict[int, str]]:
         """The columns, and what is wrong with each row that has no answer. Such a row's values mean nothing."""
+        if not self._compiled:
+            return self._read_each(texts)
+        accepted, others = self._compiled.read(texts, self.schema)
+        if not others:
+            return accepted, {}
+        rest, errors = self._read_each([texts[row] for row in others])
+        order = np.argsort(np.concatenate([np.delete(np.arange(len(texts)), others), others]))
+        columns = [pa.concat_arrays(pair).take(order) for pair in zip(accepted, rest, strict=True)]
+        return columns, {others[at]: error for at, error in errors.items()}
+
+    def _read_each(self, texts: list[str]) -> tuple[list[pa.Array], dict[int, str]]:
         objects: list[Any] = []
         errors: dict[int, str] = {}
         read_clean = self._read_clean
         for text in texts:
             found = None
-            if read_clean and (len(text) <= 2 * MAX_DEPTH or text.count("{") + text.count("[") <= MAX_DEPTH):
+            if read_clean and is_shallow(text):
                 try:  # noqa: SIM105 (`suppress` would double the time of a clean row)
                     found = read_clean(text)
                 except Exception:

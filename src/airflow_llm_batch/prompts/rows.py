@@ -13,10 +13,19 @@ import pyarrow.compute as pc
 
 from airflow_llm_batch.domain.errors import ConfigError, suggest
 from airflow_llm_batch.prompts.documents import documents_json
-from airflow_llm_batch.prompts.sandbox import MAX_PROMPT_BYTES, TOO_LARGE
 from airflow_llm_batch.prompts.spec import Prompt
 from airflow_llm_batch.prompts.template import Template
-from airflow_llm_batch.prompts.values import Column, NoText, column_text, is_null, python_values, to_json, to_text
+from airflow_llm_batch.prompts.values import (
+    MAX_PROMPT_BYTES,
+    TOO_LARGE,
+    Column,
+    NoText,
+    column_text,
+    is_null,
+    python_values,
+    to_json,
+    to_text,
+)
 
 _TEXT = pa.large_string()
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -64,7 +73,7 @@ class RowTemplate:
         else:
             text, errors = self._with_arrow(self._template.parts, columns, rows)
         documents = pa.nulls(rows, _TEXT)
-        if self._documents in fields:
+        if self._documents and self._documents in fields:
             documents = self._documents_of(_one_piece(fields[self._documents]), errors)
         for row in np.flatnonzero(_sizes(text) + _sizes(documents) > MAX_PROMPT_BYTES).tolist():
             errors.setdefault(row, f"The prompt {TOO_LARGE}.")
@@ -97,8 +106,8 @@ class RowTemplate:
     ) -> tuple[pa.Array, dict[int, str]]:
         texts = {name: column_text(columns.get(name, pa.nulls(rows))) for name in self._template.names}
         for name, variable in self._variables.items():
-            absent = pa.array(list(map(is_null, python_values(columns[name])))) if name in columns else True
             if texts[name].null_count:
+                absent = pa.array(list(map(is_null, python_values(columns[name])))) if name in columns else True
                 texts[name] = pc.if_else(absent, pa.scalar(to_text(variable), _TEXT), texts[name])
         sizes = np.zeros(rows, np.int64)
         for is_name, part in parts:

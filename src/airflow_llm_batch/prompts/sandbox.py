@@ -15,11 +15,17 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from airflow_llm_batch.prompts.values import NoText, is_null, to_json, to_text
+from airflow_llm_batch.prompts.values import (
+    MAX_PROMPT_BYTES,
+    TOO_LARGE,
+    NoText,
+    bounded_join,
+    is_null,
+    to_json,
+    to_text,
+)
 
-MAX_PROMPT_BYTES = 16 * 2**20
 MAX_STEPS = 1_000_000
-TOO_LARGE = f"is larger than the limit of {MAX_PROMPT_BYTES >> 20} MiB"
 
 _TEXT_FILTERS = (
     "capitalize", "center", "e", "escape", "forceescape", "indent", "lower", "replace", "safe", "string", "striptags",
@@ -60,6 +66,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     """Serves one template in one thread, since it counts that template's steps."""
 
     intercepted_binops = frozenset({"+", "*", "**", "%"})
+    concat = staticmethod(bounded_join)
 
     def __init__(self) -> None:
         # Spelled out, though they are Jinja's defaults, because request ids depend on them.
@@ -82,6 +89,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             del self.filters[name]
         for name in _TEXT_FILTERS:
             self.filters[name] = _on_text(name, self.filters[name])
+        for name in ("batch", "slice"):
+            self.filters[name] = _few_groups(self.filters[name])
         self.filters.update(
             join=self._join, tojson=_tojson, format=_format, _counted=self._counted, _joined=self._joined
         )
@@ -92,15 +101,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
         guarded: nodes.Template = _Guards().visit(tree)
         guarded.set_environment(self)
         return guarded
-
-    @staticmethod
-    def concat(parts: Iterable[str]) -> str:  # type: ignore[override]
-        collected, size = [], 0
-        for part in parts:
-            collected.append(part)
-            if (size := size + len(part)) > MAX_PROMPT_BYTES:
-                raise NoText(TOO_LARGE)
-        return "".join(collected)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # In `order.items`, the data is meant, not the dict's method.
@@ -120,7 +120,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             _check_widths(value.__self__)
         return wrapped
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._step()
         owner = getattr(function, "__self__", None)
         if isinstance(owner, str) and function.__name__ == "join" and len(args) == 1:
@@ -147,14 +147,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
             yield item
 
     def _joined(self, parts: list[Any]) -> str:
-        return self.concat(map(printed, parts))
+        return bounded_join(map(printed, parts))
 
     def _join(self, items: Any, d: str = "", attribute: str | int | None = None) -> str:
         if isinstance(items, Missing):
             items._fail_with_undefined_error()
         if attribute is not None:
             items = map(make_attrgetter(self, attribute), items)
-        return self.concat((printed(d) if number else "") + printed(item) for number, item in enumerate(items))
+        return bounded_join(map(printed, items), printed(d))
 
 
 class _Guards(NodeTransformer):
@@ -192,6 +192,16 @@ def _on_text(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return filtered
 
 
+def _few_groups(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def filtered(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(arg, int) and arg > MAX_STEPS for arg in (*args, *kwargs.values())):
+            raise NoText(TOO_LARGE)
+        return function(*args, **kwargs)
+
+    return filtered
+
+
 def _tojson(value: Any, indent: int | None = None) -> str:
     """Unlike Jinja's own, this is not meant for HTML, so it leaves `<`, `'` and accents alone."""
     text = "null" if isinstance(value, Undefined) else to_json(list(value) if isinstance(value, Iterator) else value)
@@ -222,7 +232,7 @@ def _check_growth(name: str, text: Any, args: list[Any]) -> None:
 
 
 def _result_size(operator: str, left: Any, right: Any) -> int:
-    sized = str | bytes | list | tuple
+    sized = (str, bytes, list, tuple)
     if isinstance(left, int) and isinstance(right, int):
         bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
         return bits * 1024  # arithmetic on huge numbers is slow long before they are large

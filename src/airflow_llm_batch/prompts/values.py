@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Column = pa.Array | list[Any]
+Column: TypeAlias = pa.Array | list[Any]
+
+MAX_PROMPT_BYTES = 16 * 2**20
+TOO_LARGE = f"is larger than the limit of {MAX_PROMPT_BYTES >> 20} MiB"
 
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -68,10 +71,20 @@ def to_json(value: Any) -> str:
         return "null"
     if isinstance(value, Mapping):
         members = (f"{_quote(to_text(name))}: {to_json(item)}" for name, item in value.items() if not is_null(item))
-        return "{" + ", ".join(members) + "}"
+        return "{" + bounded_join(members, ", ") + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(to_json, value)) + "]"
+        return "[" + bounded_join(map(to_json, value), ", ") + "]"
     return to_text(value) if isinstance(value, int | float | Decimal) else _quote(to_text(value))
+
+
+def bounded_join(parts: Iterable[str], separator: str = "") -> str:
+    """Stop at the limit, before the memory is taken."""
+    collected, size = [], -len(separator)
+    for part in parts:
+        collected.append(part)
+        if (size := size + len(separator) + len(part)) > MAX_PROMPT_BYTES:
+            raise NoText(TOO_LARGE)
+    return separator.join(collected)
 
 
 def _decode(value: bytes) -> str:
