@@ -5,8 +5,9 @@ from __future__ import annotations
 import base64
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from importlib.resources import files
@@ -22,7 +23,7 @@ from airflow_llm_batch.report import wording
 from airflow_llm_batch.report.account import Account, own_closes
 from airflow_llm_batch.report.timeline import Timeline
 from airflow_llm_batch.store.files import write
-from airflow_llm_batch.store.records import Status, dollars
+from airflow_llm_batch.store.records import Plan, Status, dollars
 from airflow_llm_batch.store.runs import Run
 from airflow_llm_batch.store.store import Store
 
@@ -35,9 +36,34 @@ POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'
 """The page's Content-Security-Policy, which a server may also send as a header."""
 
 _QUIET = timedelta(minutes=10)
+_BUSY_SECONDS, _QUIET_SECONDS = 5, 30
 
 
-def render(store: Store, run: Run, *, live: bool = True) -> str:
+@dataclass(frozen=True)
+class Tab:
+    name: str
+    href: str
+    current: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """What the DAG run around a page knows, and the store does not."""
+
+    tabs: Sequence[Tab] = ()
+    """Its batches, if there are several."""
+    active: bool | None = None
+    """Whether tasks may still run. `None` outside Airflow."""
+
+    @property
+    def reload(self) -> int | None:
+        return _BUSY_SECONDS if self.active else None
+
+
+_ALONE = Frame()
+
+
+def render(store: Store, run: Run, *, live: bool = True, frame: Frame = _ALONE) -> str:
     """The report as of now. A `live` page reloads itself for as long as the run may change."""
     now, ledger = datetime.now(UTC), store.log.refresh()
     account, closed = Account.of(ledger, run), own_closes(ledger, run)
@@ -47,17 +73,33 @@ def render(store: Store, run: Run, *, live: bool = True) -> str:
         sample = sampling.of_results(run) if account.totals else sampling.of_answers(run, closed)
     except LLMBatchError as error:  # a damaged file may be just why someone opens the report
         trouble = str(error)
-    return _template().render(
-        account=account,
-        spec=run.spec,
-        sample=sample,
-        rejects=rejects[0],
-        first_rejects=rejects[1],
-        trouble=trouble,
-        timeline=Timeline.of(account, [close for _, close in closed], now),
-        now=now,
-        reload=_reload_seconds(account, now) if live else None,
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            frame=frame,
+            account=account,
+            spec=run.spec,
+            sample=sample,
+            rejects=rejects[0],
+            first_rejects=rejects[1],
+            trouble=trouble,
+            timeline=Timeline.of(account, [close for _, close in closed], now),
+            now=now,
+            reload=_reload_seconds(account, frame, now) if live else None,
+        )
     )
+
+
+def render_plan(title: str, plan: Plan, frame: Frame = _ALONE) -> str:
+    """In place of the report, for a run that only planned."""
+    return _templates().get_template("plan.html").render(title=title, plan=plan, frame=frame, reload=None)
+
+
+def notice(title: str, text: str, frame: Frame = _ALONE, *, failed: bool = False) -> str:
+    """In place of the report, to say why there is none."""
+    template = _templates().get_template("notice.html")
+    return template.render(title=title, text=text, failed=failed, frame=frame, reload=frame.reload)
 
 
 def save(store: Store, run: Run) -> str:
@@ -92,17 +134,15 @@ def _note_failure(run: Run, error: BaseException) -> None:
     run.save("status.json", Status(step=step, state="failed", at=datetime.now(UTC), message=message))
 
 
-def _reload_seconds(account: Account, now: datetime) -> int | None:
-    recent = now - account.active_at < _QUIET
-    if account.state == "running":
-        return 5 if recent else 30
-    # In Airflow, a retry may follow a failure, and `load` may follow `collect`.
-    may_go_on = account.origin is not None and (account.state == "failed" or account.step != "load")
-    return 15 if recent and may_go_on else None
+def _reload_seconds(account: Account, frame: Frame, now: datetime) -> int | None:
+    # While the DAG run is active, a retry may follow a failure, and `load` may follow `collect`.
+    if account.state != "running" and not frame.active:
+        return None
+    return _BUSY_SECONDS if now - account.active_at < _QUIET else _QUIET_SECONDS
 
 
 @cache
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -117,4 +157,4 @@ def _template() -> jinja2.Template:
         **{name: getattr(wording, name) for name in ("counted", "duration", "moment", "share", "shown")},
     }
     environment.globals |= {"style": Markup(_STYLE), "policy": Markup(POLICY), "statuses": STATUSES}
-    return environment.get_template("report.html")
+    return environment

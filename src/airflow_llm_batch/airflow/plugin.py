@@ -1,0 +1,29 @@
+"""The report tab. Every Airflow process loads plugins, and only the API server should pay for the page."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow.providers.common.compat.sdk import AirflowPlugin
+
+from airflow_llm_batch.airflow.links import TAB, base_path
+
+
+class _AppOnFirstRequest:
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from airflow_llm_batch.airflow.report_app import app
+
+        await app(scope, receive, send)
+
+
+class LLMBatchPlugin(AirflowPlugin):
+    name = "llm_batch"
+    fastapi_apps = [{"name": "LLM Batch", "app": _AppOnFirstRequest(), "url_prefix": f"/{TAB}"}]  # noqa: RUF012
+    external_views = [  # noqa: RUF012
+        {
+            "name": "Batch report",
+            "destination": "dag_run",
+            "url_route": TAB,
+            "href": f"{base_path()}/{TAB}/dags/{{DAG_ID}}/runs/{{RUN_ID}}",
+        }
+    ]

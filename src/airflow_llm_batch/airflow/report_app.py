@@ -1,0 +1,125 @@
+"""The route behind the report tab. It runs in the API server, with that server's rights.
+
+No address comes from the request. It is read from the DAG run's own XCom, and since a user may be able to edit that,
+the run found there must name this DAG run as its origin.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
+from airflow.api_fastapi.core_api.security import requires_access_dag
+from airflow.models.dagrun import DagRun
+from airflow.models.xcom import XComModel
+from airflow.sdk.bases.xcom import BaseXCom
+from airflow.sdk.execution_time.xcom import XCom
+from airflow.utils.session import create_session
+from fastapi import Depends, FastAPI
+from fastapi.responses import HTMLResponse
+from sqlalchemy import select
+
+from airflow_llm_batch.airflow.connections import AirflowConnections
+from airflow_llm_batch.airflow.links import ERROR_KEY, STORE_KEY
+from airflow_llm_batch.airflow.shard import PLAN_KEY, RUN_KEY
+from airflow_llm_batch.domain.connections import AwsAccess
+from airflow_llm_batch.domain.errors import LLMBatchError
+from airflow_llm_batch.report import page
+from airflow_llm_batch.report.page import Frame, Tab
+from airflow_llm_batch.steps.session import explained
+from airflow_llm_batch.store.records import Plan
+from airflow_llm_batch.store.store import Store, split_address
+
+_HEADERS = {
+    "Content-Security-Policy": f"{page.POLICY}; frame-ancestors 'self'",
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+}
+_NEEDS = "The API server reads the run's store itself, so it needs the same connection, or disk, as the workers."
+
+
+class _StoreAccess(msgspec.Struct):
+    conn_id: str | None = None
+    region_name: str | None = None
+
+
+class _ForeignRunError(Exception):
+    """The address is that of another DAG run's batch."""
+
+
+app = FastAPI(openapi_url=None)
+
+
+# The page quotes rows and answers, which is the kind of thing that the right to read XComs covers.
+@app.get("/dags/{dag_id}/runs/{run_id:path}", dependencies=[Depends(requires_access_dag("GET", DagAccessEntity.XCOM))])
+def report(dag_id: str, run_id: str, batch: str | None = None) -> HTMLResponse:
+    state, batches = _look_up(dag_id, run_id)
+    if state is None:
+        return HTMLResponse(page.notice("There is no such DAG run", "It may have been deleted."), 404, _HEADERS)
+    chosen = batch if batch in batches else next(iter(batches), None)
+    tabs = [Tab(name, f"?{urlencode({'batch': name})}", name == chosen) for name in batches]
+    frame = Frame(tabs=tabs if len(tabs) > 1 else (), active=state in ("queued", "running"))
+    if chosen is None:
+        if frame.active:
+            html = page.notice("No batch has begun yet", "If this DAG has one, its report will appear here.", frame)
+        else:
+            html = page.notice("No batch to show", "This DAG run began no batch.", frame)
+        return HTMLResponse(html, 200, _HEADERS)
+    try:
+        with explained():
+            return HTMLResponse(_render(dag_id, run_id, chosen, batches[chosen], frame), 200, _HEADERS)
+    except _ForeignRunError as error:
+        return HTMLResponse(page.notice("The report cannot be shown", str(error), frame, failed=True), 403, _HEADERS)
+    except (LLMBatchError, msgspec.ValidationError) as error:
+        html = page.notice("The report cannot be read", f"{error}\n\n{_NEEDS}", frame, failed=True)
+        return HTMLResponse(html, 502, _HEADERS)
+
+
+def _render(dag_id: str, run_id: str, name: str, xcoms: dict[str, Any], frame: Frame) -> str:
+    if RUN_KEY in xcoms:
+        uri, identifier = split_address(xcoms[RUN_KEY])
+        access = msgspec.convert(xcoms.get(STORE_KEY, {}), _StoreAccess)
+        store = Store.at(uri, AirflowConnections(), AwsAccess(conn_id=access.conn_id, region_name=access.region_name))
+        run = store.run(identifier)
+        origin = run.spec.origin
+        if origin is None or (origin.dag_id, origin.run_id, run.spec.id) != (dag_id, run_id, identifier):
+            raise _ForeignRunError(f"The XCom {RUN_KEY} names a run that this DAG run did not begin.")
+        return page.render(store, run, frame=frame)
+    if PLAN_KEY in xcoms:
+        return page.render_plan(f"{dag_id} / {name}", msgspec.convert(xcoms[PLAN_KEY], Plan), frame)
+    return page.notice("The batch could not begin", str(xcoms.get(ERROR_KEY)), frame, failed=True)
+
+
+def _look_up(dag_id: str, run_id: str) -> tuple[str | None, dict[str, dict[str, Any]]]:
+    """The DAG run's state, and the XComs of each of its batches."""
+    found: dict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
+    with create_session() as session:
+        state = session.scalar(select(DagRun.state).where(DagRun.dag_id == dag_id, DagRun.run_id == run_id))
+        query = select(XComModel.task_id, XComModel.map_index, XComModel.key, XComModel.value).where(
+            XComModel.dag_id == dag_id,
+            XComModel.run_id == run_id,
+            XComModel.key.in_([RUN_KEY, PLAN_KEY, STORE_KEY, ERROR_KEY]),
+        )
+        rows = session.execute(query).all()
+    for row in rows:
+        found[row.task_id, row.map_index][row.key] = _value(row)
+    return state, {_name(*task): xcoms for task, xcoms in sorted(found.items()) if xcoms.keys() != {STORE_KEY}}
+
+
+def _value(row: Any) -> Any:
+    # A custom back end keeps only a reference in the database.
+    value = row.value if XCom is BaseXCom else XCom.deserialize_value(row)
+    if isinstance(value, str):
+        with suppress(ValueError):  # some of Airflow's ways of writing an XCom encode it twice
+            return json.loads(value)
+    return value
+
+
+def _name(task_id: str, map_index: int) -> str:
+    group = task_id.removesuffix(".shard").removesuffix(".begin")
+    return group if map_index < 0 else f"{group}[{map_index}]"
