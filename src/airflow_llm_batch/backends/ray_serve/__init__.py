@@ -1,0 +1,1 @@
+"""Models served by Ray Serve, on one machine or many."""
