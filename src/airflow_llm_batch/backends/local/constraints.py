@@ -109,7 +109,7 @@ class LabelTree:
         return _TreeCursor(self._next)
 
     def label(self, tokens: Sequence[int]) -> str | None:
-        """The label as the user spelled it, which decoding would not give back for characters outside the vocabulary."""
+        """The label as the user spelled it, which decoding would not give back if the vocabulary lacks a letter."""
         return self._labels.get(tuple(tokens))
 
 
