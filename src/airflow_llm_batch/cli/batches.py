@@ -1,0 +1,175 @@
+"""The batch that a command line stands for."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from argparse import Namespace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from airflow_llm_batch import backends
+from airflow_llm_batch.backends.base import Backend, JobBackend
+from airflow_llm_batch.batch import Batch
+from airflow_llm_batch.cli.arguments import BACKENDS, DEFAULT_STORE, flag, is_python
+from airflow_llm_batch.cli.scripts import Script
+from airflow_llm_batch.corpus.spec import Corpus
+from airflow_llm_batch.domain.errors import ConfigError, suggest
+from airflow_llm_batch.domain.limits import Limits
+from airflow_llm_batch.domain.prices import Price
+from airflow_llm_batch.outputs.spec import Embedding, Labels, Scores
+from airflow_llm_batch.prompts.spec import Prompt
+from airflow_llm_batch.warehouses.spec import Table
+
+_BACKEND_FLAGS = ("model", "role_arn", "region_name", "instance_type", "url")
+_MAX_SCHEMA_BYTES = 4 << 20
+
+
+class Request:
+    """A batch from a Python file or from options. `doctor` and `iam` may be given a back end and a store alone."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self.context = dict(args.context or ())
+        self._script = None
+        if is_python(args.source):
+            if given := _given(args, *args.defining):
+                raise ConfigError(
+                    f"{args.source} defines the batch, so {', '.join(map(flag, given))} cannot be used with it. "
+                    "Edit the file, or name a corpus in its place."
+                )
+            self._script = Script(args.source)
+
+    @cached_property
+    def batch(self) -> Batch:
+        args = self._args
+        batch = self._script.find(Batch, self._script.name) if self._script else self._from_options()
+        limits = _given(args, *(field.name for field in dataclasses.fields(Limits)))
+        return dataclasses.replace(
+            batch,
+            corpus=dataclasses.replace(batch.corpus, **_given(args, "limit")),
+            limits=dataclasses.replace(batch.limits, **limits),
+            **_given(args, "store", "resend"),
+        )
+
+    @cached_property
+    def backend(self) -> Backend:
+        return self.batch.backend if self._script else _backend(self._args)
+
+    @cached_property
+    def store(self) -> str:
+        if self._script:
+            return self.batch._store_uri
+        if self._args.store is None and isinstance(self.backend, JobBackend):
+            raise ConfigError(
+                f"{type(self.backend).__name__} reads its input from S3. Add --store s3://BUCKET/FOLDER, and give "
+                "every run of this batch the same one."
+            )
+        return DEFAULT_STORE if self._args.store is None else str(self._args.store)
+
+    @cached_property
+    def into(self) -> Table | None:
+        name, warehouse = self._args.into, self._args.warehouse
+        if name is None and warehouse is None:
+            return None
+        if name is None:
+            raise ConfigError("--warehouse needs --into TABLE.")
+        if warehouse is not None:
+            return Table(name, uri=warehouse) if "://" in warehouse else Table(name, conn_id=warehouse)
+        if self._script is None:
+            raise ConfigError("--into needs --warehouse, such as duckdb:///my.duckdb or a connection's id.")
+        try:
+            return self._script.find(Table, name)
+        except ConfigError as error:
+            raise ConfigError(f"{error} Or add --warehouse, for a table of that name.") from None
+
+    def _from_options(self) -> Batch:
+        args = self._args
+        if args.prompt is None and args.prompt_file is None:
+            raise ConfigError(
+                f"Say what to ask about each row of {args.source}, as in --prompt 'Summarise: {{{{ text }}}}'."
+            )
+        template = args.prompt if args.prompt_file is None else Path(args.prompt_file)
+        settings = _given(args, "system", "max_tokens", "temperature")
+        prompt, output = Prompt(template, variables=self.context or None, **settings), _output(args)
+        reading = _given(args, "key", "format", "encoding", "header_line", "quoted")
+        if args.delimiter is not None:
+            reading["delimiter"] = args.delimiter.replace(r"\t", "\t")
+        keep = _shown_columns(prompt, output) if args.keep is None else args.keep
+        return Batch(
+            Corpus(args.source, keep=keep, **reading),
+            prompt=prompt,
+            output=output,
+            backend=self.backend,
+            store=self.store,
+            **_given(args, "prefix"),
+        )
+
+
+def _given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def _output(args: Namespace) -> Any:
+    if args.labels is not None:
+        return Labels(args.labels)
+    if args.schema is None:
+        return Scores() if args.scores else Embedding() if args.embedding else str
+    try:
+        with open(args.schema, "rb") as file:
+            schema = json.loads(file.read(_MAX_SCHEMA_BYTES))
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"--schema takes a file of JSON, and {args.schema} cannot be read as one: {error}") from None
+    if not isinstance(schema, dict):
+        raise ConfigError(f'{args.schema} must hold a JSON Schema, such as {{"type": "object", "properties": ...}}.')
+    return schema
+
+
+def _shown_columns(prompt: Prompt, output: Any) -> list[str]:
+    """An answer means little without what it answers, so the prompt's columns are kept unless their names are taken."""
+    from airflow_llm_batch.outputs.spec import describe
+    from airflow_llm_batch.prompts.rows import RowTemplate
+
+    taken = {name.casefold() for name in ("answer", "scores", *(describe(output).schema or {}).get("properties", ()))}
+    fields = RowTemplate(prompt.loaded()).fields
+    return [name for name in fields if name.casefold() not in taken and not name.casefold().startswith("llm_")]
+
+
+def _backend(args: Namespace) -> Backend:
+    name = args.backend or "local"
+    kind = getattr(backends, BACKENDS[name])
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    settings = _given(args, *_BACKEND_FLAGS)
+    for setting in settings.keys() - fields.keys():
+        raise ConfigError(f"The {name} back end takes no {flag(setting)}. Choose another with --backend.")
+    for setting, text in args.set or ():
+        if setting not in fields:
+            raise ConfigError(f"{kind.__name__} has no argument {setting!r} for --set.{suggest(setting, fields)}")
+        settings[setting] = text if fields[setting].type in ("str", "str | None") else _json_or_text(text)
+    if args.price is not None:
+        settings["price"] = _price(args.price)
+    required = [key for key, field in fields.items() if field.default is field.default_factory is dataclasses.MISSING]
+    if absent := [flag(key) for key in required if key not in settings]:
+        raise ConfigError(f"The {name} back end needs {' and '.join(absent)}.")
+    backend: Backend = kind(**settings)
+    return backend
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _price(parts: list[str]) -> Price:
+    try:
+        if amounts := {name: float(amount) for name, _, amount in (part.partition("=") for part in parts)}:
+            return Price(**amounts)
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(
+        "--price takes dollars per million tokens, as in input=0.5,output=2.5, or for an hour, as in "
+        "instance_hour=0.23,records_per_hour=90000."
+    )

@@ -1,0 +1,148 @@
+"""`llm-batch doctor`: all that can be checked without buying anything."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from airflow_llm_batch.backends.aws.addresses import split_uri
+from airflow_llm_batch.backends.base import JobBackend
+from airflow_llm_batch.backends.connections import DefaultConnections
+from airflow_llm_batch.cli import exits
+from airflow_llm_batch.cli.batches import Request
+from airflow_llm_batch.cli.progress import following
+from airflow_llm_batch.cli.screen import Screen
+from airflow_llm_batch.domain.checks import Check
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, StoreError
+from airflow_llm_batch.prompts.context import fill
+from airflow_llm_batch.report.wording import counted
+from airflow_llm_batch.steps.session import Session, explained
+from airflow_llm_batch.steps.shard.begin import begin
+from airflow_llm_batch.steps.shard.scan import scan
+from airflow_llm_batch.steps.shard.select import select
+from airflow_llm_batch.store.files import Files, LocalFiles
+from airflow_llm_batch.store.store import Store
+from airflow_llm_batch.warehouses import loading
+from airflow_llm_batch.warehouses.spec import Table
+
+_SAMPLE_ROWS = 1_000
+_PROBE = "doctor/probe"
+
+
+def doctor(args: Namespace, screen: Screen) -> int:
+    request = Request(args)
+    examination = _Examination(request, whole=args.source is not None)
+    with following(screen, "Checking"), redirect_stdout(sys.stderr):
+        checks = list(examination.checks())
+    results = Counter(check.result for check in checks)
+    screen.data({"ok": not results["failed"], "checks": checks})
+    screen.table(["check", "result", "detail"], [(it.name, it.result, it.detail) for it in checks], loose=["detail"])
+    unknown = f", {results['unknown']} could not be made" if results["unknown"] else ""
+    screen.say(f"\n{counted(results['ok'], 'check')} passed, {results['failed']} failed{unknown}. Nothing was spent.")
+    return exits.CHECK_FAILED if results["failed"] else exits.OK
+
+
+class _Examination:
+    """With a `whole` batch, and not just a back end and a store, it also tries the first rows and the table."""
+
+    def __init__(self, request: Request, *, whole: bool) -> None:
+        self._request, self._connections = request, DefaultConnections()
+        self._batch = request.batch if whole else None
+        self._backend, self._store, self._into = request.backend, request.store, request.into
+        self._session: Session | None = None
+
+    def checks(self) -> Iterator[Check]:
+        try:
+            yield from self._backend._diagnose(self._connections, self._store)
+        except LLMBatchError as error:
+            yield Check("Back end", "failed", str(error))
+        yield (store := _check("Store", self._check_store))
+        yield self._price()
+        with tempfile.TemporaryDirectory(prefix="llm-batch-") as folder:
+            if self._batch and store.result == "ok":
+                yield _check("Corpus and prompt", lambda: self._check_batch(LocalFiles(Path(folder))))
+            elif self._batch:
+                yield Check("Corpus and prompt", "unknown", "This check needs a working store.")
+            if (into := self._into) and (session := self._session):
+                yield _check("Warehouse", lambda: self._check_table(into, session))
+            elif into:
+                yield Check("Warehouse", "unknown", "This check needs the columns of a corpus that can be read.")
+            else:
+                yield Check("Warehouse", "unknown", "No table was named. To check one, add --into.")
+
+    def _check_store(self) -> str:
+        access = self._batch._store_access if self._batch else self._backend._access()
+        if self._store.startswith("s3://"):
+            from airflow_llm_batch.backends.aws.errors import aws_errors
+
+            # The store itself would wait for minutes on an S3 that does not answer.
+            bucket, prefix = split_uri(self._store)
+            with aws_errors(f"list {self._store}"):
+                self._connections.aws_client("s3", access).list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1)
+        store = Store.at(self._store, self._connections, access)
+        files, entries = store.files, store.log.ledger.head
+        if not store.exists and isinstance(files, LocalFiles):
+            parent = next(folder for folder in (Path(files.uri), *Path(files.uri).parents) if folder.exists())
+            if not os.access(parent, os.W_OK | os.X_OK):
+                raise ConfigError(f"This user cannot write to {parent}. Give it access, or choose another store.")
+            return f"The first run will create {files.uri}."
+        found = f"its log has {entries:,} entries" if store.exists else "no run has used it yet"
+        return f"{files.uri} can be read and written; {found}.{_probe(files)}"
+
+    def _price(self) -> Check:
+        price = self._backend._price(direct=not isinstance(self._backend, JobBackend))
+        if price is None:
+            return Check("Price", "unknown", "Costs will show as unknown, and no budget can be set. Give it a price.")
+        if price.instance_hour:
+            return Check("Price", "ok", f"${price.instance_hour:g} for an instance's hour.")
+        return Check("Price", "ok", f"${price.input:g} in and ${price.output:g} out, per million tokens.")
+
+    def _check_batch(self, scratch: Files) -> str:
+        assert self._batch is not None
+        batch = self._batch._filled(self._request.context)
+        corpus = dataclasses.replace(batch.corpus, limit=min(_SAMPLE_ROWS, batch.corpus.limit or _SAMPLE_ROWS))
+        session = begin(dataclasses.replace(batch, corpus=corpus), self._connections, scratch=scratch)
+        scan(session, 0, None)
+        plan = select(session).plan
+        self._session = session
+        found = f"The first {counted(plan.rows, 'row')} make {counted(plan.requests, 'request')}"
+        if plan.skipped > batch.limits.max_error_rate * plan.rows:
+            raise ConfigError(f"{found}, and {plan.skipped:,} cannot be read or rendered. Look for empty fields.")
+        return f"{found}; {plan.skipped:,} are skipped." if plan.skipped else f"{found}."
+
+    def _check_table(self, into: Table, session: Session) -> str:
+        into = dataclasses.replace(into, name=fill(into.name, self._request.context, "the table's name"))
+        loading.check(into, session.layout, self._connections, can_stage=self._store.startswith("s3://"))
+        return f"{into.name} can take the results."
+
+
+def _check(name: str, probe: Callable[[], str]) -> Check:
+    """A run does all that these probes do, so one that is refused has failed."""
+    try:
+        with explained():
+            return Check(name, "ok", probe())
+    except LLMBatchError as error:
+        return Check(name, "failed", str(error).removesuffix("\nThis run has bought nothing."))
+
+
+def _probe(files: Files) -> str:
+    """Write one small file twice. The log rests on the second write being refused."""
+    files.create(_PROBE, b"probe")
+    overwritten, note = files.create(_PROBE, b"probe"), ""
+    try:
+        files.delete([_PROBE])
+    except (ConfigError, PermissionError):
+        note = f" These credentials cannot delete, so prune would fail, and {_PROBE} is left there."
+    if overwritten:
+        raise StoreError(
+            f"{files.uri} ignores conditional writes (If-None-Match), so two runs at once could buy answers twice. "
+            "Use Amazon S3, or a server that supports them."
+        )
+    return note

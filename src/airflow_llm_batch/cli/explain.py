@@ -1,0 +1,139 @@
+"""`llm-batch explain`."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_llm_batch.cli import exits
+from airflow_llm_batch.cli.places import Place
+from airflow_llm_batch.cli.screen import Screen
+from airflow_llm_batch.cli.tracing import Attempt, find_attempts, find_line, find_result, find_row
+from airflow_llm_batch.corpus.reading import Survey, read
+from airflow_llm_batch.corpus.spec import Corpus
+from airflow_llm_batch.domain.errors import LLMBatchError
+from airflow_llm_batch.domain.identity import RequestIds
+from airflow_llm_batch.domain.replies import ANSWERS
+from airflow_llm_batch.domain.requests import Recipe, with_documents
+from airflow_llm_batch.report.causes import fix_for
+from airflow_llm_batch.report.jobs import short_name
+from airflow_llm_batch.report.wording import moment, shown
+from airflow_llm_batch.steps.shard.requests import row_template
+from airflow_llm_batch.store import rows
+from airflow_llm_batch.store.runs import Run
+
+_LONGEST = 4_000
+_OUTCOMES = {"retry": "no answer", "sunk": "lost with its file", "open": "in flight"}
+
+
+def explain(args: Namespace, screen: Screen) -> int:
+    place = Place(args)
+    run = place.run()
+    spec, row = run.spec, find_row(run, args.key)
+    request, result = row[rows.REQUEST_ID], find_result(run, row) or {}
+    attempts = find_attempts(place.store, run, request) if request else []
+    sent = find_line(place.store, (attempt.shard for attempt in reversed(attempts)), request)
+    prompt = _prompt_in(sent, spec.recipe) or (_rendered_again(place, run, request) if request else None)
+
+    status = result.get(f"{spec.prefix}llm_status") or ("not collected" if request else "skipped")
+    error = result.get(f"{spec.prefix}llm_error") or row[rows.SKIPPED]
+    own = {name: row[name] for name in (*spec.key, *spec.keep)}
+    answer = {name: value for name, value in result.items() if name not in own}
+    answer = dict(list(answer.items())[: list(answer).index(f"{spec.prefix}llm_status")]) if answer else {}
+    last = next((attempt for attempt in reversed(attempts) if attempt.outcome in ANSWERS), None)
+    raw = result.get(f"{spec.prefix}llm_text") if result else last and last.text
+    fix = fix_for(status, error or "")
+    screen.data(
+        {
+            **{"run": spec.id, "row": own, "status": status, "error": error, "fix": fix or None, "answer": answer},
+            **{"raw": raw, "request_id": request and request.hex(), "prompt": prompt, "sent": sent},
+            "attempts": attempts,
+        }
+    )
+
+    screen.facts(
+        [
+            *((name, shown(value)) for name, value in own.items()),
+            *((name, shown(value)) for name, value in answer.items() if value is not None),
+            ("Status", status),
+            ("Error", error or ""),
+            ("Fix", fix),
+            ("Run", spec.id),
+            ("Bought by", last.run if last and last.run != spec.id else ""),
+            ("Request", request.hex() if request else ""),
+        ]
+    )
+    if request:
+        screen.heading("Prompt")
+        if prompt or sent is not None:
+            screen.quote(shown(prompt or sent, _LONGEST))
+        else:
+            screen.say("The store holds no input with this request, and the corpus does not give it any more.", "dim")
+        _show_attempts(screen, attempts)
+    if raw is not None:
+        screen.heading("Raw answer")
+        screen.quote(shown(raw, _LONGEST))
+    return exits.OK
+
+
+def _show_attempts(screen: Screen, attempts: list[Attempt]) -> None:
+    screen.heading("Attempts")
+    if not attempts:
+        screen.say("It has not been sent.", "dim")
+        return
+    listed = [
+        (
+            moment(attempt.at),
+            short_name(attempt.job) if attempt.job else "not created" if attempt.outcome == "open" else "direct call",
+            _OUTCOMES.get(attempt.outcome, attempt.outcome),
+            attempt.error or _tokens(attempt),
+        )
+        for attempt in attempts
+    ]
+    screen.table(["time", "job", "outcome", "detail"], listed, loose=["time", "detail"])
+
+
+def _tokens(attempt: Attempt) -> str:
+    return (
+        ""
+        if attempt.input_tokens is None
+        else f"{attempt.input_tokens:,} tokens in, {attempt.output_tokens or 0:,} out"
+    )
+
+
+def _prompt_in(line: Any, recipe: Recipe) -> str | None:
+    """The prompt in a shard's line. `None` for a form that is a user's own."""
+    match line:
+        case {"modelInput": body}:
+            return _prompt_in(body, recipe)
+        case {"text": str(text), "documents": list(documents)}:
+            return recipe.plain(with_documents(text, documents))
+        case {"inputs": str(text)} | {"inputText": str(text)}:
+            return text
+        case {"messages": [*_, {"content": content}]} | {"inputs": [*_, {"content": content}]}:
+            text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+            return recipe.plain(text.removesuffix(recipe.suffix))
+    return None
+
+
+def _rendered_again(place: Place, run: Run, request: bytes) -> str | None:
+    """For a request that is unsent or pruned. Its id proves that the corpus still says the same."""
+    spec = run.spec
+    template, ids = row_template(spec), RequestIds(spec.settings, spec.recipe)
+    with suppress(LLMBatchError):
+        survey = run.need("survey.json", Survey, "shard")
+        if any(piece.format == "frame" for piece in survey.pieces):
+            return None
+        corpus = Corpus(**{**spec.corpus, "key": None, "keep": ()})
+        for chunk in read(corpus, survey, survey.pieces, template.fields, place.connections):
+            rendered = template.render(chunk.fields, len(chunk.kept))
+            found = ids.many(rendered.text, rendered.documents)
+            if (index := pc.index(found, pa.scalar(request, found.type)).as_py()) >= 0:
+                documents = json.loads(rendered.documents[index].as_py() or "[]")
+                return spec.recipe.plain(with_documents(rendered.text[index].as_py(), documents))
+    return None

@@ -1,0 +1,94 @@
+"""A run's results as one local file."""
+
+from __future__ import annotations
+
+import csv
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_llm_batch.corpus.spec import Corpus
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.steps.summary import Summary, result_paths
+from airflow_llm_batch.store import parquet
+from airflow_llm_batch.store.files import LocalFiles
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_SLICE_ROWS = 2_000
+
+
+class Export:
+    """Building one refuses a bad path, before anything is spent. The file appears whole or not at all."""
+
+    def __init__(self, name: str, corpus: Corpus) -> None:
+        self._path = writable(name)
+        if self._path.suffix.lower() not in _WRITERS:
+            raise ConfigError(f"--out takes a file that ends in .csv, .jsonl or .parquet, not {name!r}.")
+        source = Path(str(corpus.uri).removeprefix("file://")).expanduser().resolve()
+        if source in (self._path, *self._path.parents) or self._path.match(str(source)):
+            raise ConfigError(f"--out {name} is the corpus, or would be read as part of it. Write it somewhere else.")
+
+    def write(self, summary: Summary) -> None:
+        run = summary._run
+        with parquet.reading(run.files, next(result_paths(run))) as first:
+            schema = first.schema_arrow
+        with LocalFiles(self._path.parent).writing(self._path.name) as draft:
+            _WRITERS[self._path.suffix.lower()](draft, schema, result_tables(summary))
+
+
+def writable(name: str) -> Path:
+    if "://" in name:
+        raise ConfigError("--out takes a path on this machine, not a URI.")
+    path = Path(name).expanduser().resolve()
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ConfigError(f"--out {name} must be a file in a folder that exists and can be written to.")
+    return path
+
+
+def result_tables(summary: Summary) -> Iterator[pa.Table]:
+    for path in result_paths(summary._run):
+        yield from parquet.row_groups(summary._run.files, path)
+
+
+def python_rows(table: pa.Table) -> Iterator[dict[str, Any]]:
+    for batch in table.to_batches(_SLICE_ROWS):
+        yield from batch.to_pylist(maps_as_pydicts="lossy")
+
+
+def _write_parquet(path: Path, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:
+    with pq.ParquetWriter(path, schema) as writer:
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_jsonl(path: Path, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:
+    with path.open("wb") as file:
+        for table in tables:
+            file.writelines(msgspec.json.encode(row, enc_hook=str) + b"\n" for row in python_rows(table))
+
+
+def _write_csv(path: Path, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, schema.names))
+        for table in tables:
+            writer.writerows(map(_cell, row.values()) for row in python_rows(table))
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return msgspec.json.encode(value, enc_hook=str).decode()
+    if isinstance(value, bytes):
+        value = msgspec.to_builtins(value)
+    # A spreadsheet would run such a cell as a formula.
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+
+
+_WRITERS = {".csv": _write_csv, ".jsonl": _write_jsonl, ".parquet": _write_parquet}

@@ -1,0 +1,182 @@
+"""`llm-batch jobs`: the log's jobs, with the service's word on those that no run has harvested."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import get_args
+
+import msgspec
+
+from airflow_llm_batch.backends.registry import console_url
+from airflow_llm_batch.cli import exits
+from airflow_llm_batch.cli.places import Place
+from airflow_llm_batch.cli.screen import Screen
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, suggest
+from airflow_llm_batch.domain.jobs import JobStatus, Phase, input_uri, job_name, output_uri
+from airflow_llm_batch.report.jobs import Job
+from airflow_llm_batch.report.wording import counted, duration, moment
+from airflow_llm_batch.steps.infer.driver import Driver, stop_jobs
+from airflow_llm_batch.store.entries import Open
+from airflow_llm_batch.store.records import dollars
+
+STATUSES = (*get_args(Phase), "unsent", "unknown", "open")
+_STOPPABLE = ("waiting", "running", "unknown", "open")
+_SHORTEST_NAME = 4
+
+
+class Lookout:
+    """Asks the services about open jobs. A job that cannot be asked about is `unknown`, with the reason."""
+
+    def __init__(self, place: Place) -> None:
+        self._ledger = place.store.log.ledger
+        self._driver = Driver(place.store, place.backend, place.connections)
+        self._unreachable: dict[tuple[str, str, str], str] = {}
+
+    def opened(self, job: Job) -> Open:
+        shard = self._ledger.shard(job.shard)
+        assert shard is not None
+        assert shard.open is not None
+        return shard.open
+
+    def live(self, job: Job) -> tuple[Job, JobStatus | None]:
+        if job.harvested or job.id is None:
+            return job, None
+        target = self.opened(job).target
+        where = target.backend, target.account, target.region
+        try:
+            # Each try at a service that is down takes a while, so it gets only one.
+            if not (trouble := self._unreachable.get(where)):
+                seen = self._driver.service(target).status(job.id)
+                return msgspec.structs.replace(job, status=seen.phase, state=seen.state, message=seen.message), seen
+        except LLMBatchError as error:
+            trouble = str(error)
+            if job.id not in trouble:
+                self._unreachable[where] = trouble
+        return msgspec.structs.replace(job, status="unknown", message=trouble), None
+
+
+def listing(args: Namespace, screen: Screen) -> int:
+    place = Place(args)
+    jobs = _matching(place, _all(place), args.status)
+    latest = jobs[-args.last :]
+    screen.data([_data(job) for job in latest])
+    if not jobs:
+        screen.say("No job matches." if args.status or place.named_run else "This store has no jobs.")
+        return exits.OK
+    job_table(screen, latest)
+    if len(latest) < len(jobs):
+        screen.note(f"These are the last {len(latest):,} of {len(jobs):,}; --last 0 lists all.", "dim")
+    return exits.OK
+
+
+def show(args: Namespace, screen: Screen) -> int:
+    place = Place(args)
+    lookout = Lookout(place)
+    job, seen = lookout.live(_named(place, args.job))
+    uri = place.store.shard_uri(job.shard)
+    links = {"input": input_uri(uri), "output": output_uri(uri)}
+    links |= {"console": console_url(lookout.opened(job).target, job.id)} if job.id else {}
+    screen.data({**_data(job), **links, "processed": seen.processed if seen else None})
+    outcome = f"{job.answered:,} answered, {job.failed:,} failed, {job.owed:,} to send again"
+    screen.facts(
+        [
+            ("Job", job.id or "none has been created for this shard"),
+            ("Status", job.status),
+            ("Service", f"{job.backend} in {job.region}" + (f", which says {job.state}" if job.state else "")),
+            ("Model", job.model),
+            ("Run", job.run),
+            ("Attempt", f"{job.attempt}{', as the pilot' if job.pilot else ''}"),
+            ("Records", f"{job.records:,}: {outcome}" if job.harvested else f"{job.records:,}, not yet harvested"),
+            (
+                "Processed",
+                f"{seen.processed:,}, with {counted(seen.errors, 'error')}" if seen and seen.processed else "",
+            ),
+            ("Cost", dollars(job.cost_usd) if job.harvested else ""),
+            ("Reserved", "" if job.harvested or not job.reserved_usd else dollars(job.reserved_usd)),
+            ("Submitted", moment(job.opened_at)),
+            ("Harvested", moment(job.closed_at) if job.closed_at else ""),
+            *((name.title(), link) for name, link in links.items()),
+        ]
+    )
+    if job.message:
+        screen.heading("Message")
+        screen.quote(job.message)
+    return exits.OK
+
+
+def stop(args: Namespace, screen: Screen) -> int:
+    place, everything = Place(args), args.job == "all"
+    chosen = [job for job in (_all(place) if everything else [_named(place, args.job)]) if not job.harvested]
+    jobs = [job for job in _matching(place, chosen, args.status) if job.status in _STOPPABLE]
+    if not jobs:
+        screen.data({"stopped": []})
+        screen.say("Nothing to stop: no such job is waiting or running.")
+        return exits.OK
+    job_table(screen, jobs)
+    if any(job.backend == "sagemaker" for job in jobs):
+        screen.note("SageMaker keeps no output of a stopped job, so its work so far is paid for and lost.", "yellow")
+    if everything and not screen.confirm(f"Stop {counted(len(jobs), 'job')}?", agreed=args.yes):
+        raise ConfigError("Nothing was stopped. Add --yes to stop them all without being asked.")
+    lookout = Lookout(place)
+    stop_jobs(place.store, place.backend, place.connections, [lookout.opened(job) for job in jobs])
+    screen.data({"stopped": [job.id or job.shard for job in jobs]})
+    screen.say(
+        f"\nAsked {counted(len(jobs), 'job')} to stop. The next run keeps the answers written so far. "
+        "A run that is still going sends the rest again, so end it too."
+    )
+    return exits.OK
+
+
+def job_table(screen: Screen, jobs: Sequence[Job]) -> None:
+    now = datetime.now(UTC)
+    rows = [
+        (
+            *(_name(job), job.status, job.attempt, job.records),
+            *((job.answered, job.failed, dollars(job.cost_usd)) if job.harvested else ("", "", "")),
+            duration(now - job.opened_at),
+        )
+        for job in jobs
+    ]
+    screen.table(["job", "status", "try", "records", "answered", "failed", "cost", "age"], rows, loose=["cost", "age"])
+    for message in dict.fromkeys(job.message for job in jobs if job.status == "unknown"):
+        screen.note(message, "yellow")
+
+
+def _name(job: Job) -> str:
+    return job.name if job.id else job.shard[:12]
+
+
+def _data(job: Job) -> dict[str, object]:
+    return {"name": _name(job), **msgspec.structs.asdict(job)}
+
+
+def _all(place: Place) -> list[Job]:
+    """Oldest first."""
+    ledger = place.store.log.ledger
+    run = place.run_id(place.named_run) if place.named_run else None
+    shards = [shard for shard in (*ledger.ended.values(), *ledger.in_flight.values()) if shard.open]
+    return [Job.of(shard) for shard in sorted(shards, key=lambda shard: shard.opened) if run in (None, shard.run)]
+
+
+def _matching(place: Place, jobs: list[Job], statuses: list[str] | None) -> list[Job]:
+    wanted = {status.lower().replace("-", "_") for status in statuses or ()}
+    for status in sorted(wanted - set(STATUSES)):
+        raise ConfigError(f"--status takes {', '.join(STATUSES)}; {status!r} is none.{suggest(status, STATUSES)}")
+    lookout = Lookout(place)
+    live = [lookout.live(job)[0] for job in jobs]
+    return [job for job in live if not wanted or job.status in wanted or ("open" in wanted and not job.harvested)]
+
+
+def _named(place: Place, name: str) -> Job:
+    def is_called(job: Job) -> bool:
+        names = job.id or "", job.name, job.shard, job_name(job.shard)
+        return len(name) >= _SHORTEST_NAME and any(known.startswith(name) for known in names)
+
+    matches = [job for job in _all(place) if is_called(job)]
+    if not matches:
+        raise ConfigError(f"{place.store.files.uri} has no job {name!r}. `llm-batch jobs list` shows their names.")
+    if len(matches) > 1:
+        raise ConfigError(f"{len(matches):,} jobs match {name!r}, such as {_name(matches[0])} and {_name(matches[1])}.")
+    return matches[0]

@@ -1,0 +1,90 @@
+"""The store, and the run in it, that a command looks at."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator
+
+from airflow_llm_batch.backends.base import Backend
+from airflow_llm_batch.backends.connections import DefaultConnections
+from airflow_llm_batch.backends.local.backend import Local
+from airflow_llm_batch.batch import Batch
+from airflow_llm_batch.cli.arguments import DEFAULT_STORE, is_python
+from airflow_llm_batch.cli.scripts import Script
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.store.runs import Run
+from airflow_llm_batch.store.store import Store
+
+_RUN_ADDRESS = re.compile(r"(.+)/runs/(\d{8}T[\w-]+)(?:/.*)?")
+_RUNS_SEARCHED = 50
+
+
+class Place:
+    def __init__(self, args: Namespace) -> None:
+        self.batch: Batch | None = None
+        uri = args.store or args.source or DEFAULT_STORE
+        if is_python(args.source):
+            script = Script(args.source)
+            self.batch = script.find(Batch, script.name)
+            uri = args.store or self.batch._store_uri
+        elif args.store and args.source:
+            raise ConfigError(f"Both {args.source} and --store name a store. Keep one.")
+        self.named_run: str | None = getattr(args, "run", None)
+        if address := _RUN_ADDRESS.fullmatch(uri):
+            uri, self.named_run = address[1], self.named_run or address[2]
+        self.connections = DefaultConnections()
+        # A job is driven at the target that the log records, so any back end will do that brings default credentials.
+        self.backend: Backend = self.batch.backend if self.batch else Local()
+        self.store = Store.at(uri, self.connections, self.batch._store_access if self.batch else self.backend._access())
+        if not self.store.exists:
+            advice = "No run has used it yet." if self.batch else "Name a store, or a Python file with a Batch."
+            raise ConfigError(f"There is no store at {self.store.files.uri}. {advice}")
+
+    def run_id(self, part: str) -> str:
+        """Jobs outlive their run's folder, so the log's runs count too."""
+        ledger = self.store.log.ledger
+        known = {*self.store.run_ids(), *(shard.run for shard in (*ledger.in_flight.values(), *ledger.ended.values()))}
+        matches = sorted(name for name in known if part in name)
+        if not matches:
+            raise ConfigError(f"{self.store.files.uri} has no run {part!r}. `llm-batch status` lists its runs.")
+        if len(matches) > 1:
+            raise ConfigError(f"{len(matches):,} runs match {part!r}, such as {matches[-1]} and {matches[-2]}.")
+        return matches[0]
+
+    def run(self) -> Run:
+        """The run that was named, or else the latest. Batches may share a store, so the given one's comes first."""
+        if self.named_run:
+            return self.store.run(self.run_id(self.named_run))
+        latest = None
+        for run in self.runs(_RUNS_SEARCHED):
+            if self._is_of_batch(run):
+                return run
+            latest = latest or run
+        if latest is None:
+            raise ConfigError(
+                f"{self.store.files.uri} holds no run. Its answers are kept, and the next run reuses them."
+            )
+        return latest
+
+    def runs(self, count: int) -> Iterator[Run]:
+        """The latest, newest first."""
+        for name in self.store.run_ids()[: -count - 1 : -1]:
+            try:
+                yield self.store.run(name)
+            except ConfigError:  # half made or half pruned
+                continue
+
+    def _is_of_batch(self, run: Run) -> bool:
+        if self.batch is None:
+            return True
+        backend, spec = self.batch.backend, run.spec
+        own = type(backend).__name__, backend.model, self.batch.prefix
+        return own == (spec.backend, spec.settings.get("model"), spec.prefix)
+
+
+def again(command: str, store: str, *words: str) -> str:
+    """A command line that looks at this store."""
+    words = (*words, *([] if store == DEFAULT_STORE else [store]))
+    return " ".join(["llm-batch", command, *map(shlex.quote, words)])

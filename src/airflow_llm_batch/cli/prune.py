@@ -1,0 +1,62 @@
+"""`llm-batch prune`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections import Counter
+from datetime import UTC, datetime
+
+from airflow_llm_batch.cli import exits
+from airflow_llm_batch.cli.places import Place
+from airflow_llm_batch.cli.screen import Screen
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.report.wording import counted, size
+from airflow_llm_batch.steps.prune import Pruning, remove, survey
+
+
+def prune(args: Namespace, screen: Screen) -> int:
+    place = Place(args)
+    if place.named_run:
+        raise ConfigError(f"prune works on a whole store, not on one run. Give it {place.store.files.uri}.")
+
+    def look() -> Pruning:
+        return survey(place.store, older_than=args.older_than, keep=args.keep_runs, now=datetime.now(UTC))
+
+    pruning = look()
+    _show(screen, pruning)
+    removing = bool(pruning.files) and not args.dry_run and screen.confirm("Remove them?", agreed=args.yes)
+    if removing:
+        # A run may have been resumed while the question stood.
+        pruning = pruning if args.yes else look().within(pruning)
+        remove(place.store, pruning)
+        screen.say(f"Removed {counted(len(pruning.files), 'file')}, {size(sum(pruning.files.values()))}.")
+    elif pruning.files:
+        screen.say("Nothing was removed." + ("" if args.dry_run else " Add --yes to remove without being asked."))
+    screen.data(
+        {
+            "removed": removing,
+            "runs": list(pruning.runs),
+            "shards": list(pruning.shards),
+            "files": len(pruning.files),
+            "bytes": sum(pruning.files.values()),
+            "kept": pruning.kept,
+        }
+    )
+    return exits.OK
+
+
+def _show(screen: Screen, pruning: Pruning) -> None:
+    groups = {f"run {name}, with its results": found for name, found in pruning.runs.items()}
+    if pruning.shards:
+        files = {path: length for found in pruning.shards.values() for path, length in found.items()}
+        groups[f"input and output of {counted(len(pruning.shards), 'shard')}"] = files
+    if groups:
+        rows = [(what, len(found), size(sum(found.values()))) for what, found in groups.items()]
+        screen.table(["to remove", "files", "size"], rows, loose=["to remove"])
+        screen.say()
+    else:
+        screen.say("There is nothing to remove.")
+    for reason, count in Counter(pruning.kept.values()).items():
+        names = [name for name, why in pruning.kept.items() if why == reason]
+        screen.say(f"Keeping {names[0]}{f' and {count - 1:,} more' if count > 1 else ''}. {reason}")
+    screen.say("Every answer stays, so nothing will be bought again.")

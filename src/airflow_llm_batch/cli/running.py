@@ -1,0 +1,136 @@
+"""`llm-batch plan` and `llm-batch run`."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_llm_batch.backends.base import JobBackend
+from airflow_llm_batch.batch import Batch
+from airflow_llm_batch.cli import exits
+from airflow_llm_batch.cli.batches import Request
+from airflow_llm_batch.cli.export import Export, result_tables
+from airflow_llm_batch.cli.places import again
+from airflow_llm_batch.cli.progress import following, interruptible
+from airflow_llm_batch.cli.screen import Screen
+from airflow_llm_batch.corpus.spec import ROW_KEY
+from airflow_llm_batch.domain.errors import LLMBatchError
+from airflow_llm_batch.report.wording import counted, shown
+from airflow_llm_batch.steps.summary import Summary
+from airflow_llm_batch.store.records import dollars
+
+_PREVIEW_ROWS, _PREVIEW_COLUMNS, _PREVIEW_LENGTH = 5, 6, 100
+_ESTIMATE = (
+    "Tokens are estimated without the model's tokenizer: words, digits and signs are counted in a sample of the rows."
+)
+
+
+def plan(args: Namespace, screen: Screen) -> int:
+    request = Request(args)
+    batch = request.batch
+    with following(screen, "Preparing"), redirect_stdout(sys.stderr):
+        found = batch.plan(request.context)
+    budget, backend = batch.limits.max_cost_usd, batch.backend
+    jobs = f"{found.jobs:,}, from {counted(found.shards, 'shard')}" if isinstance(backend, JobBackend) else ""
+    screen.data(found)
+    screen.facts(
+        [
+            ("Model", f"{backend.model} ({type(backend).__name__})"),
+            ("Rows", f"{found.rows:,}" + (f", of which {found.skipped:,} are skipped" if found.skipped else "")),
+            ("Requests", f"{found.requests:,} distinct: {found.answered:,} already answered, {found.new:,} to send"),
+            ("Jobs", jobs),
+            ("Tokens", f"about {found.input_tokens:,} in and {found.output_tokens:,} out"),
+            ("Expected cost", dollars(found.expected_cost_usd)),
+            ("Worst case", dollars(found.worst_cost_usd)),
+            ("Budget", "" if budget is None else dollars(budget)),
+        ]
+    )
+    for number, prompt in enumerate(found.prompts, 1):
+        screen.heading(f"Prompt {number}")
+        screen.quote(prompt)
+    screen.say()
+    for note in found.notes:
+        screen.say(note, "yellow")
+    screen.say(f"{_ESTIMATE} Nothing was spent.", "dim")
+    if budget is not None and (found.expected_cost_usd or 0) > budget:
+        screen.note(f"The expected cost is above max_cost_usd ({dollars(budget)}), so a run would buy nothing.", "red")
+        return exits.BUDGET
+    return exits.OK
+
+
+def run(args: Namespace, screen: Screen) -> int:
+    request = Request(args)
+    batch, into = request.batch, request.into
+    export = Export(args.out, batch.corpus) if args.out is not None else None
+    try:
+        with following(screen, "Preparing", quiet=args.quiet) as follower, interruptible():
+            with redirect_stdout(sys.stderr):  # a user's own functions may print
+                summary = batch.run(into, request.context)
+            if export:
+                export.write(summary)
+    except KeyboardInterrupt:
+        return screen.fail(KeyboardInterrupt(_after_interrupt(batch)), exits.INTERRUPTED)
+    except LLMBatchError:
+        if follower.report:
+            screen.note(f"Report: {follower.report}", "dim")
+        raise
+    totals = {field.name: getattr(summary, field.name) for field in dataclasses.fields(summary) if field.repr}
+    screen.data({"run": summary._run.spec.id, **totals, "counts": dict(summary.counts), "report": follower.report})
+    troubled = None if screen.as_json else _preview(screen, summary)
+    screen.facts(
+        [
+            ("Rows", rows_line(summary.rows, dict(summary.counts))),
+            ("Repaired", f"{counted(summary.repaired, 'value')} had bad characters" if summary.repaired else ""),
+            ("Requests", f"{summary.sent:,} sent, {summary.reused:,} reused"),
+            ("Jobs", f"{summary.jobs:,}" if summary.jobs else ""),
+            ("Tokens", f"{summary.input_tokens:,} in, {summary.output_tokens:,} out"),
+            ("Cost", dollars(summary.cost_usd)),
+            ("Results", summary.results_uri),
+            ("Written to", args.out or ""),
+            ("Report", follower.report or ""),
+        ]
+    )
+    if troubled is not None:
+        screen.say(f"\nTo see why a row is not ok: {again('explain', batch._store_uri, troubled)}")
+    return exits.OK
+
+
+def rows_line(rows: int, counts: dict[str, int]) -> str:
+    listed = ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    return f"{rows:,}: {listed}" if listed else f"{rows:,}"
+
+
+def _after_interrupt(batch: Batch) -> str:
+    message = "Interrupted. The answers so far are saved, and the same command takes up from here."
+    if isinstance(batch.backend, JobBackend):
+        message += f"\nJobs in flight go on, and are billed. To stop them: {again('jobs stop all', batch._store_uri)}"
+    return message
+
+
+def _preview(screen: Screen, summary: Summary) -> str | None:
+    """Show the first results. Return the key of a row that is not `ok`, if one is among the first thousands."""
+    spec, first = summary._run.spec, next(result_tables(summary), None)
+    if first is None or not len(first):
+        return None
+    status = f"{spec.prefix}llm_status"
+    answers = first.column_names[len(spec.key) + len(spec.keep) : first.column_names.index(status)]
+    values = [*spec.keep[: max(1, _PREVIEW_COLUMNS - len(answers))], *answers[:_PREVIEW_COLUMNS]]
+    top = first[:_PREVIEW_ROWS]
+    cells = [[shown(value, _PREVIEW_LENGTH) for value in top[name].to_pylist()] for name in [*values, status]]
+    title = "row" if spec.key == (ROW_KEY,) else ",".join(spec.key)
+    screen.table([title, *values, "status"], zip(_keys(top, spec.key), *cells, strict=True), loose=[title, *values])
+    if len(top) < summary.rows:
+        screen.say(f"and {summary.rows - len(top):,} more", "dim")
+    screen.say()
+    return next(iter(_keys(first.filter(pc.field(status) != "ok")[:1], spec.key)), None)
+
+
+def _keys(table: pa.Table, key: tuple[str, ...]) -> list[str]:
+    """As `explain` takes them."""
+    keys = [",".join(map(str, row.values())) for row in table.select(key).to_pylist()]
+    return [text.rpartition(":")[2] for text in keys] if key == (ROW_KEY,) else keys

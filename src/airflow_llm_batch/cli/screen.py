@@ -1,0 +1,139 @@
+"""All that the command prints. Text passes through here as text: never as markup, never as a terminal's escape."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TextIO
+
+from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.report.wording import visible
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.text import Text
+
+_UNLIMITED = 100_000
+_COLOURS = {
+    **dict.fromkeys(["ok", "finished", "completed", "answered"], "green"),
+    **dict.fromkeys(["failed", "error", "rejected"], "red"),
+    **dict.fromkeys(["running", "waiting", "stopping", "pending", "open"], "cyan"),
+    **dict.fromkeys(["unknown", "invalid", "truncated", "refused", "skipped", "timed_out", "stopped"], "yellow"),
+}
+
+
+class Screen:
+    """Results go to standard output, as JSON or for people. Progress, questions and errors go to standard error."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self.as_json = as_json
+
+    @cached_property
+    def out(self) -> Console:
+        return _console(sys.stdout)
+
+    @cached_property
+    def err(self) -> Console:
+        return _console(sys.stderr)
+
+    def data(self, value: Any) -> None:
+        """The command's whole result, under `--json`."""
+        if self.as_json:
+            print(to_json(value, indent=2))
+
+    def say(self, text: str = "", style: str = "") -> None:
+        if not self.as_json:
+            self.out.print(plain(text, style), soft_wrap=True)
+
+    def heading(self, text: str) -> None:
+        self.say()
+        self.say(text, "bold")
+
+    def quote(self, text: str) -> None:
+        """Someone else's lines, marked so that they cannot pass for the command's own."""
+        self.say("\n".join(f"  | {line}".rstrip() for line in visible(text).split("\n")))
+
+    def facts(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Names and values. A value is never wrapped, so that an address can be copied."""
+        listed = [(one_line(name), value) for name, value in pairs if value]
+        width = max((len(name) for name, _ in listed), default=0) + 2
+        for name, value in () if self.as_json else listed:
+            lines = visible(value).replace("\n", "\n" + " " * width)
+            self.out.print(plain(name.ljust(width), "dim") + plain(lines, _COLOURS.get(value, "")), soft_wrap=True)
+
+    def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, loose: Sequence[str] = ()) -> None:
+        """Whole numbers are set to the right. On a narrow terminal, only the `loose` columns wrap."""
+        from rich.table import Table
+
+        cells = [list(row) for row in rows]
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for index, heading in enumerate(headings):
+            numeric = any(type(row[index]) is int for row in cells)
+            justify: Any = "right" if numeric else "left"
+            table.add_column(plain(one_line(heading)), justify=justify, no_wrap=heading not in loose, overflow="fold")
+        for row in cells:
+            texts = [f"{cell:,}" if type(cell) is int else one_line(str(cell)) for cell in row]
+            table.add_row(*(plain(text, _COLOURS.get(text, "")) for text in texts))
+        if not self.as_json:
+            self._show(table)
+
+    def note(self, text: str, style: str = "") -> None:
+        self.err.print(plain(text, style), soft_wrap=True)
+
+    def confirm(self, question: str, *, agreed: bool) -> bool:
+        """`agreed` is `--yes`. With nobody there to ask, the answer is no."""
+        if agreed or not (sys.stdin and sys.stdin.isatty() and self.err.is_terminal):
+            return agreed
+        self.err.print(plain(f"{question} [y/N] ", "bold"), end="")
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    def fail(self, error: BaseException, code: int, advice: str = "") -> int:
+        label = "Error: " if isinstance(error, Exception) else ""
+        self.err.print(plain(label, "bold red") + plain(str(error)), soft_wrap=True)
+        if advice:
+            self.note(advice)
+        kind = "ConfigError" if isinstance(error, ConfigError) else type(error).__name__
+        self.data({"error": {"kind": kind, "message": str(error), "exit_code": code}})
+        return code
+
+    def _show(self, renderable: RenderableType) -> None:
+        if self.out.is_terminal:
+            self.out.print(renderable)
+            return
+        with self.out.capture() as capture:
+            self.out.print(renderable)
+        print("\n".join(line.rstrip() for line in capture.get().split("\n")), end="")
+
+
+def plain(text: str, style: str = "") -> Text:
+    from rich.text import Text
+
+    return Text.assemble((visible(text), style))
+
+
+def one_line(text: str) -> str:
+    return " ".join(visible(text).split())
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """ASCII only, so that it is as safe on a terminal as in a pipe. NaN, which JSON lacks, becomes null."""
+    import msgspec
+
+    loose = json.dumps(msgspec.to_builtins(value, enc_hook=str, str_keys=True))
+    return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=indent)
+
+
+def _console(stream: TextIO) -> Console:
+    from rich.console import Console
+
+    class Piped(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError  # rich would exit with the code of a crash
+
+    if reconfigure := getattr(stream, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    terminal = stream.isatty()
+    width = None if terminal else _UNLIMITED
+    return Piped(file=stream, force_terminal=terminal, width=width, markup=False, emoji=False, highlight=False)

@@ -1,0 +1,12 @@
+"""`llm-batch simulator`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from airflow_llm_batch.cli.screen import Screen
+from airflow_llm_batch.simulator import command
+
+
+def serve(args: Namespace, screen: Screen) -> int:
+    return command.serve(args)
