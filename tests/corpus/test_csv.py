@@ -42,6 +42,7 @@ SAVED_AS = {
     "UPPER.CSV": CLEAN,
     "empty-columns.csv": CLEAN.replace("\n", ",,\n"),
     "typed.csv": 'id, text\n1, "Hello, café; €5"\n2, She said "no"\n3, plain',
+    "typed-unless-quoted.csv": 'id, text\n1,"Hello, café; €5"\n2,"She said ""no"""\n3, plain',
     "joined.csv": written(ROWS[:1]).encode("utf-8-sig") + written(ROWS[1:]).encode("utf-8-sig"),
     "dos-end.csv": CLEAN + "\x1a",
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
@@ -101,12 +102,20 @@ def test_a_short_row_does_not_make_bare_quotes_join_rows(tmp_path):
     assert (got.texts, [reject.line for reject in got.rejects]) == (['"Open', 'Close"', '5" disk'], [4])
 
 
-def test_a_tsv_file_with_two_readings_is_refused_until_one_is_chosen(tmp_path):
-    path = saved(tmp_path / "a.tsv", 'id\ttext\n1\t"Open\n2\tClose"\n')
+@pytest.mark.parametrize("before", [0, 3000])
+def test_a_tsv_file_with_two_readings_is_refused_until_one_is_chosen(tmp_path, before):
+    path = saved(tmp_path / "a.tsv", "id\ttext\n" + "0\tx\n" * before + '1\t"Open\n2\tClose"\n')
     with pytest.raises(CorpusError, match=r"Corpus\(quoted=True\)"):
         read_all(path)
-    assert read_all(path, quoted=True).texts == ["Open\n2\tClose"]
-    assert read_all(path, quoted=False).texts == ['"Open', 'Close"']
+    assert read_all(path, quoted=True).texts[before:] == ["Open\n2\tClose"]
+    assert read_all(path, quoted=False).texts[before:] == ['"Open', 'Close"']
+
+
+@pytest.mark.parametrize(("rows_before", "end"), [(0, "\r"), (1997, "\n"), (1998, "\n"), (3000, "\n")])
+def test_a_spreadsheets_tsv_keeps_its_quoted_lines_wherever_the_first_one_falls(tmp_path, rows_before, end):
+    cells = ['a "b"', *["x"] * rows_before, "two\nlines", "z"]
+    content = written([[str(n), cell] for n, cell in enumerate(cells)], delimiter="\t", lineterminator="\r\n")
+    assert read_all(saved(tmp_path / "a.tsv", content.replace("\r\n", end))).texts == cells
 
 
 def test_the_quoted_option_settles_a_cell_that_is_wholly_in_quotes(tmp_path):

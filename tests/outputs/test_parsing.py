@@ -204,10 +204,14 @@ def test_a_value_that_cannot_be_held_costs_its_own_row_only(live):
     assert good["llm_status"] == "ok"
 
 
-@pytest.mark.parametrize("piece", ["{", '{"', '{"a":', "[ ", "{}", '{"a"}', '{"\\', "{a", "1.", "card not "])
-def test_a_long_repetitive_reply_is_simply_invalid(piece):
-    for output in (Order, Labels(["card_not_working", "fee"])):
-        assert parse(output, piece * 30_000)[0]["llm_status"] == "invalid"
+@pytest.mark.parametrize("output", [Order, Labels(["card_not_working", "fee"])], ids=["object", "label"])
+@pytest.mark.parametrize(
+    "piece", ["{", '{"', '{"a":', "[ ", "{}", '{"a"}', '{"\\', "{a", "{ ", " ", "a", "1.", "-1", "card not ", "<think>"]
+)
+@pytest.mark.timeout(30, func_only=True)
+def test_a_long_repetitive_reply_cannot_stall_the_search(output, piece):
+    # A search that started again at each piece would take minutes over this.
+    assert parse(output, "[{" + piece * (200_000 // len(piece)))[0]["llm_status"] == "invalid"
 
 
 class Checked(BaseModel):
@@ -244,8 +248,17 @@ ANSWERS = st.fixed_dictionaries(
 ).map(json.dumps)
 
 
+AROUND = st.sampled_from(
+    ["", "", "Sure: ", "```json\n", "\n```", "[", "]", "[1]", "{", "}", "{}", '"', "<think>", "</think>"]
+)
+
+
+def wrapped(answers):
+    return answers | st.tuples(AROUND, answers, AROUND).map("".join)
+
+
 @either_way
-@given(texts=st.lists(ANSWERS | ANSWERS.map("Sure: {}".format), max_size=6))
+@given(texts=st.lists(wrapped(ANSWERS), max_size=6))
 def test_the_fast_paths_give_what_the_plain_ones_do(texts, live):
     fast = parse(Order, *texts, *texts, live=live)
     with (
@@ -260,6 +273,11 @@ class Team(enum.Enum):
     CARDS = "cards"
 
 
+class Step(BaseModel):
+    n: int
+    note: str = "none"
+
+
 class Flat(BaseModel):
     name: str = Field(max_length=2, description="Who")
     count: int = Field(3, gt=0)
@@ -267,6 +285,7 @@ class Flat(BaseModel):
     team: Team | None = None
     tags: list[Literal["a", "b"]] = Field(default_factory=list, max_length=2)
     done: bool = False
+    steps: list[Step | None] | None = None
 
 
 GOOD = {
@@ -276,6 +295,8 @@ GOOD = {
     "team": st.sampled_from(["cards", None]),
     "tags": st.lists(st.sampled_from("ab"), max_size=2),
     "done": st.booleans(),
+    "steps": st.none()
+    | st.lists(st.sampled_from([None, {"n": 1, "note": "a"}, {"n": 2, "note": ""}, {"n": 3}, {"n": "4"}]), max_size=2),
 }
 FLAT_ANSWERS = st.builds(
     lambda good, absent, odd: json.dumps({name: good[name] for name in good if name not in absent} | odd),
@@ -286,18 +307,23 @@ FLAT_ANSWERS = st.builds(
 
 
 @either_way
-@given(texts=st.lists(FLAT_ANSWERS, min_size=4, max_size=8))
+@given(texts=st.lists(wrapped(FLAT_ANSWERS), min_size=4, max_size=8))
 def test_a_compiled_schema_gives_what_the_plain_path_does(texts, live):
     fast = parse(Flat, *texts, live=live)
-    with mock.patch.object(objects, "Compiled", side_effect=ValueError):
+    with (
+        mock.patch.object(objects, "Compiled", side_effect=ValueError),
+        mock.patch.object(objects.ObjectReader, "_clean_reader", return_value=None),
+    ):
         assert fast == parse(Flat, *texts, live=live)
 
 
 @either_way
-def test_a_clean_reply_to_a_flat_schema_needs_no_slower_path(live):
+def test_a_fenced_reply_to_a_simple_schema_needs_no_slower_path(live):
+    steps = [{"n": 1, "note": "a"}, None]
+    answer = json.dumps({"name": "a", "count": 1, "team": "cards", "tags": [], "done": True, "steps": steps})
     with mock.patch.object(objects.ObjectReader, "_read_each", side_effect=AssertionError):
-        (row,) = parse(Flat, '{"name": "a", "count": 1, "team": "cards", "tags": [], "done": true}', live=live)
-    assert (row["team"], row["ratio"]) == ("cards", None)
+        (row,) = parse(Flat, f"```json\n{answer}\n```", live=live)
+    assert (row["team"], row["ratio"], row["steps"]) == ("cards", None, steps)
 
 
 class Hooked(BaseModel):

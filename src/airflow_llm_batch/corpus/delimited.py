@@ -6,7 +6,7 @@ import csv
 import io
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 
 import pyarrow as pa
 
@@ -15,7 +15,15 @@ from airflow_llm_batch.corpus.files import Source, partitions
 from airflow_llm_batch.corpus.names import find_columns, missing_column
 from airflow_llm_batch.corpus.records import CHUNK_BYTES, CHUNK_ROWS, EXCERPT_CHARS, Records, Reject, Wanted
 from airflow_llm_batch.corpus.spec import Corpus
-from airflow_llm_batch.corpus.text import MAX_LINE_BYTES, TOO_LONG, LongLine, line_blocks, repair, utf8_blocks
+from airflow_llm_batch.corpus.text import (
+    BLOCK_BYTES,
+    MAX_LINE_BYTES,
+    TOO_LONG,
+    LongLine,
+    line_blocks,
+    repair,
+    utf8_blocks,
+)
 from airflow_llm_batch.domain.errors import CorpusError
 
 HEADER_HINT = "If those are not its column names, add a header or pass Corpus(header_line=) or Corpus(delimiter=)."
@@ -43,9 +51,16 @@ class _Lines:
         self.before = 0
 
     def sample(self) -> list[str]:
+        """The first lines. If it can be helped, they do not end inside quotes."""
         while not self._ahead and self._fill():
             pass
-        return list(islice(self._ahead, _SAMPLE_LINES))
+        self._fill()  # what follows the last LF comes as a block of its own
+        lines = list(islice(self._ahead, _SAMPLE_LINES))
+        if len(lines) == _SAMPLE_LINES or sum(map(len, lines)) >= BLOCK_BYTES // 4:
+            quotes = list(accumulate(line.count('"') for line in lines))
+            closed = next((n for n in range(len(lines), len(lines) // 2, -1) if quotes[n - 1] % 2 == 0), None)
+            return lines[:closed]
+        return lines
 
     def start_row(self) -> None:
         self.before += len(self.row)
@@ -164,6 +179,11 @@ def _rows(lines: _Lines, dialect: Dialect, uri: str) -> Iterator[list[str] | str
             lines.keep_first()
             yield _with_bare_quotes(lines.row[0], dialect)
             continue
+        if dialect.guessed and len(lines.row) > 1 and all(_could_be_row(line, width) for line in lines.row):
+            raise CorpusError(
+                f"In {uri}, lines {lines.before + 1} to {lines.before + len(lines.row)} could be one row or several. "
+                "Pass Corpus(quoted=True) if quotes enclose cells, or Corpus(quoted=False) if they are ordinary text."
+            )
         if not (cells and cells[0][:1].isalnum()) and not "".join(cells).strip().strip("\x1a"):
             continue
         if width > 1 and cells in (header, marked):  # files joined with `cat`
@@ -175,6 +195,10 @@ def _rows(lines: _Lines, dialect: Dialect, uri: str) -> Iterator[list[str] | str
         else:
             hint = f" A cell that holds {dialect.delimiter!r} must be in quotes." if len(cells) > width else ""
             yield f"The header has {width} cells, and this row has {len(cells)}.{hint}"
+
+
+def _could_be_row(line: str, width: int) -> bool:
+    return line.count("\t") == width - 1
 
 
 def _with_bare_quotes(line: str, dialect: Dialect) -> list[str] | str:

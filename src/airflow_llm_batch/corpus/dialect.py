@@ -34,6 +34,8 @@ class Dialect:
     quoted: bool
     padded: bool
     """Whether a space follows each delimiter, as when people type a file."""
+    guessed: bool
+    """Whether nothing but habit says that quotes enclose cells."""
     header: list[str]
     header_end: int
     """The number of lines up to the end of the header."""
@@ -80,8 +82,9 @@ def find_dialect(lines: Sequence[str], corpus: Corpus, wanted: Wanted, uri: str)
     padded = padded and not header.cells[0].startswith(" ") and _all_padded(lines[header.end :], delimiter)
     quoted = corpus.quoted
     if quoted is None:
-        quoted = delimiter != "\t" or _uses_quotes(lines[header.line - 1 :], len(header.cells), uri)
-    return Dialect(delimiter, quoted, padded, [repair(cell) for cell in header.cells], header.end)
+        quoted = delimiter != "\t" or _uses_quotes(lines[header.line - 1 :], len(header.cells))
+    names_found = [repair(cell) for cell in header.cells]
+    return Dialect(delimiter, quoted is not False, padded, quoted is None, names_found, header.end)
 
 
 def _check_title(lines: Sequence[str], header: _Row, delimiter: str, uri: str) -> None:
@@ -119,25 +122,18 @@ def _rows(lines: Sequence[str], start: int, delimiter: str, quoted: bool) -> Ite
 
 
 def _all_padded(lines: Sequence[str], delimiter: str) -> bool:
-    """Whether a space follows every delimiter that is outside quotes and has a value after it."""
-    outside = "q".join("".join(lines[:_SAMPLE_ROWS]).split('"')[::2])
+    """Whether a space follows every delimiter that is outside quotes and has an unquoted value after it."""
+    outside = " ".join("".join(lines[:_SAMPLE_ROWS]).split('"')[::2])
     return not re.search(rf"{re.escape(delimiter)}[^\s{re.escape(delimiter)}]", outside)
 
 
-def _uses_quotes(lines: Sequence[str], width: int, uri: str) -> bool:
-    """Spreadsheets quote the cells of a TSV file, and databases do not. A spreadsheet leaves no quote bare."""
+def _uses_quotes(lines: Sequence[str], width: int) -> bool | None:
+    """Spreadsheets quote the cells of a TSV file, and databases do not. None if these lines fit both."""
     text = "".join(lines)
     unquoted = _QUOTED_CELL.sub("q", text)
     if width == 1 or _misfits(text, width) > _misfits(unquoted, width):
         return True
-    if '"' in unquoted:
-        return False
-    if spanning := next((cell[0] for cell in _QUOTED_CELL.finditer(text) if _LINE_END.search(cell[0])), None):
-        raise CorpusError(
-            f"In {uri}, {spanning[:80]!r} could be one cell in quotes, or parts of several rows. Pass "
-            "Corpus(quoted=True) if quotes enclose cells, or Corpus(quoted=False) if they are ordinary text."
-        )
-    return True
+    return False if '"' in unquoted else None
 
 
 def _misfits(text: str, width: int) -> int:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -16,7 +18,8 @@ from airflow_llm_batch.corpus.inference import MAX_DEPTH, cleaned, parse_number
 from airflow_llm_batch.corpus.names import find_columns, fold
 from airflow_llm_batch.corpus.records import CHUNK_BYTES, CHUNK_ROWS, EXCERPT_CHARS, Records, Reject, Wanted
 from airflow_llm_batch.corpus.spec import Corpus
-from airflow_llm_batch.corpus.text import MAX_LINE_BYTES, TOO_LONG, LongLine, line_blocks, utf8_blocks
+from airflow_llm_batch.corpus.text import BLOCK_BYTES, MAX_LINE_BYTES, TOO_LONG, LongLine, line_blocks, utf8_blocks
+from airflow_llm_batch.corpus.uniform import UniformLines
 from airflow_llm_batch.domain.errors import CorpusError
 
 _TOO_DEEP = f"The row is nested deeper than the limit of {MAX_DEPTH} levels."
@@ -31,17 +34,8 @@ Entry = tuple[int, bytes, dict[str, Any] | str, bool]
 def read_jsonl(source: Source, corpus: Corpus, wanted: Wanted) -> Iterator[Records]:
     blocks = utf8_blocks(source, corpus.encoding)
     head = next(blocks, b"")
-    parse = _document_entries if _is_document(head) else _line_entries
-    batch: list[Entry] = []
-    before = size = 0
-    for entry in islice(parse(chain([head], blocks), source.uri), wanted.most):
-        batch.append(entry)
-        size += len(entry[1])
-        if size >= CHUNK_BYTES or len(batch) == CHUNK_ROWS:
-            yield _records(batch, before, wanted, source.uri)
-            batch, before, size = [], before + len(batch), 0
-    if batch or not before:
-        yield replace(_records(batch, before, wanted, source.uri), last=before + len(batch) < wanted.most)
+    read = _read_document if _is_document(head) else _read_lines
+    yield from read(chain([head], blocks), wanted, source.uri)
 
 
 def _is_document(head: bytes) -> bool:
@@ -50,27 +44,62 @@ def _is_document(head: bytes) -> bool:
     if first.startswith(b"["):
         # A line such as `[1, 2]` or `[INFO] started`, above objects, is only a bad line.
         return bool(re.match(rb"\[\s*(\{|$)", first)) or not rest
+    if len(first) > BLOCK_BYTES // 2 and b'}{"' in first:  # Kinesis Firehose writes no line ends at all
+        return not rest
     return first.startswith(b"{") and not first.rstrip().endswith(b"}") and bool(re.match(rb'\s*"', rest))
 
 
-def _line_entries(blocks: Iterable[bytes], uri: str) -> Iterator[Entry]:
-    number = 0
+def _read_lines(blocks: Iterable[bytes], wanted: Wanted, uri: str) -> Iterator[Records]:
+    uniform = UniformLines(wanted.names)
+    first, before = 1, 0
+    for lines, last in _line_groups(blocks, uri):
+        if first == 1:
+            with suppress(IndexError, ValueError, RecursionError, msgspec.DecodeError):
+                uniform.learn(_strict(lines[0]))
+        count = len(lines)
+        columns = uniform.read(lines) if before + count <= wanted.most else None
+        if columns is None:
+            entries = list(islice(_line_entries(lines, first), wanted.most - before))
+            records = _records(entries, before, wanted, uri)
+            uniform.learn(records.known)
+        else:
+            records = Records(
+                columns, uniform.members, range(before + 1, before + count + 1), range(first, first + count)
+            )
+        first, before = first + count, before + len(records.numbers) + len(records.rejects)
+        yield replace(records, last=last and before < wanted.most)
+        if before == wanted.most:
+            return
+
+
+def _line_groups(blocks: Iterable[bytes], uri: str) -> Iterator[tuple[list[bytes], bool]]:
+    """A chunk's worth of lines at a time, and whether they are the last. There is always one group."""
+    lines: list[bytes] = []
+    size = 0
     for block in line_blocks(blocks, uri):
+        if size >= CHUNK_BYTES:
+            yield lines, False
+            lines, size = [], 0
         if isinstance(block, LongLine):
-            number += 1
-            yield number, block, TOO_LONG, False
-            continue
-        lines = block.split(b"\n" if b"\n" in block else b"\r")
-        if not lines[-1]:
-            lines.pop()
-        for line in lines:
-            number += 1
-            if not line:
-                continue
+            lines.append(block)
+        else:
+            lines += io.BytesIO(block) if b"\n" in block else block.splitlines()
+        size += len(block)
+        while len(lines) > CHUNK_ROWS:
+            yield lines[:CHUNK_ROWS], False
+            lines, size = lines[CHUNK_ROWS:], len(block)
+    yield lines, True
+
+
+def _line_entries(lines: list[bytes], first: int) -> Iterator[Entry]:
+    for number, line in enumerate(lines, first):
+        if isinstance(line, LongLine):
+            yield number, line, TOO_LONG, False
+        elif not line.isspace():
             try:
                 yield number, line, _strict(line), False
             except (ValueError, RecursionError, msgspec.DecodeError):
-                for row in _parse_leniently(line):
+                for row in _parse_leniently(line.rstrip(b"\r\n")):
                     yield number, line, row, True
 
 
@@ -92,6 +121,19 @@ def _parse_leniently(line: bytes) -> list[dict[str, Any] | str]:
         rows.append(value)
         position = _skip(text, position)
     return rows
+
+
+def _read_document(blocks: Iterable[bytes], wanted: Wanted, uri: str) -> Iterator[Records]:
+    batch: list[Entry] = []
+    before = size = 0
+    for entry in islice(_document_entries(blocks, uri), wanted.most):
+        batch.append(entry)
+        size += len(entry[1])
+        if size >= CHUNK_BYTES or len(batch) == CHUNK_ROWS:
+            yield _records(batch, before, wanted, uri)
+            batch, before, size = [], before + len(batch), 0
+    if batch or not before:
+        yield replace(_records(batch, before, wanted, uri), last=before + len(batch) < wanted.most)
 
 
 def _document_entries(blocks: Iterable[bytes], uri: str) -> Iterator[Entry]:
@@ -188,4 +230,4 @@ def _column(name: str, rows: list[dict[str, Any]], known: list[str], uri: str) -
 
 
 def _excerpt(raw: bytes) -> str:
-    return raw[: 4 * EXCERPT_CHARS].decode(errors="replace").rstrip("\r")[:EXCERPT_CHARS]
+    return raw[: 4 * EXCERPT_CHARS].decode(errors="replace").rstrip("\r\n")[:EXCERPT_CHARS]

@@ -99,13 +99,18 @@ def line_blocks(blocks: Iterable[bytes], uri: str) -> Iterator[bytes]:
             pending = [*pending, block] if size <= MAX_LINE_BYTES else pending[:1]
             continue
         if size + first > MAX_LINE_BYTES:
-            yield LongLine(pending[0][:2000])
+            yield _start_of(pending)
             pending, block = [], block[first:]
         last = block.rfind(end) + 1
-        yield b"".join([*pending, block[:last]])
+        yield b"".join([*pending, memoryview(block)[:last]])
         pending, size = [block[last:]] if block[last:] else [], len(block) - last
     if size:
-        yield LongLine(pending[0][:2000]) if size > MAX_LINE_BYTES else b"".join(pending)
+        yield _start_of(pending) if size > MAX_LINE_BYTES else b"".join(pending)
+
+
+def _start_of(pending: list[bytes]) -> LongLine:
+    # The mark keeps a start that happens to be a whole row from passing for the line.
+    return LongLine(pending[0][:2000] + b" [...]")
 
 
 def _decompressed(source: Source) -> Iterator[bytes]:

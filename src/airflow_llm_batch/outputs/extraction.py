@@ -28,6 +28,13 @@ def is_shallow(text: str) -> bool:
     return len(text) <= 2 * MAX_DEPTH or text.count("{") + text.count("[") <= MAX_DEPTH
 
 
+def sole_span(text: str) -> str:
+    """A quick cut of the fences or prose around an object. If the cut is valid JSON, it is the reply's only span."""
+    before, _, rest = text.partition("{")
+    inside, closing, after = rest.rpartition("}")
+    return text if not closing or "{" in after or "[" in before or "<think>" in before else "{" + inside + "}"
+
+
 def json_spans(text: str) -> Iterator[str]:
     """Each outermost stretch of text that is bracketed like a JSON object, or like a list of them."""
     position = 0

@@ -50,14 +50,14 @@ def field_type(schema: Any) -> FieldType:
             return _decimal(schema.get("multipleOf"))
         case "array", _ if "items" in schema and "prefixItems" not in schema:
             return _list(field_type(schema["items"]))
-        case "object", _ if _can_be_struct(list(schema.get("properties", ()))):
+        case "object", _ if can_be_struct(list(schema.get("properties", ()))):
             return _struct({name: field_type(part) for name, part in schema["properties"].items()})
         case str(kind), _ if kind in _SCALARS:
             return _SCALARS[kind]
     return JSON_TEXT
 
 
-def _can_be_struct(names: list[str]) -> bool:
+def can_be_struct(names: list[str]) -> bool:
     """Parquet holds no empty struct, and warehouses ignore the letter case of a struct's fields."""
     return bool(names) and all(names) and len({name.lower() for name in names}) == len(names)
 

@@ -34,6 +34,7 @@ _PLAIN_SETTINGS = {
     *("default_factory", "computed_fields", "expected", "members", "sub_type"),
     *("ge", "gt", "le", "lt", "min_length", "max_length"),
 }
+_ALREADY_PLAIN = {str, int, float, bool, type(None)}
 _PLAIN_CONFIG = {"title", "extra_fields_behavior"}
 
 
@@ -77,9 +78,11 @@ def _alias(alias: str | AliasPath | AliasChoices | None) -> str | None:
 
 def plain(value: Any) -> Any:
     """A validated value in the shape of its schema. `model_dump` would follow serializers and their aliases."""
+    if type(value) in _ALREADY_PLAIN:
+        return value
     if isinstance(value, Enum):
         return plain(value.value)
-    if value is None or isinstance(value, str | int | float | Decimal | date | time):
+    if isinstance(value, str | int | float | Decimal | date | time):
         return value
     if isinstance(value, list | tuple | deque):
         return [plain(item) for item in value]
@@ -90,8 +93,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, RootModel):
         return plain(value.root)
     if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
-        fields = {name: getattr(value, attribute) for name, attribute in attributes(value.__class__).items()}
-        return plain(fields | (getattr(value, "model_extra", None) or {}))
+        fields = {name: plain(getattr(value, attribute)) for name, attribute in attributes(value.__class__).items()}
+        extra = getattr(value, "__pydantic_extra__", None)
+        return fields | plain(extra) if extra else fields
     return to_jsonable_python(value)
 
 

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pydantic
 
 from airflow_llm_batch.outputs.compiled import Compiled
-from airflow_llm_batch.outputs.extraction import Invalid, is_shallow, json_spans, without_reasoning
+from airflow_llm_batch.outputs.extraction import Invalid, is_shallow, json_spans, sole_span, without_reasoning
 from airflow_llm_batch.outputs.fields import JSON_TEXT, FieldType, field_type
 from airflow_llm_batch.outputs.models import adds_nothing, attributes, null_when_absent, plain
 
@@ -45,7 +45,7 @@ class ObjectReader:
         self._compiled = None
         if not model or adds_nothing(model):
             with suppress(ValueError):
-                self._compiled = Compiled(schema, null_when_absent(model) if model else self._fields)
+                self._compiled = Compiled(schema, null_when_absent(model) if model else None)
 
     def read(self, texts: list[str]) -> tuple[list[pa.Array], dict[int, str]]:
         """The columns, and what is wrong with each row that has no answer. Such a row's values mean nothing."""
@@ -67,7 +67,7 @@ class ObjectReader:
             found = None
             if read_clean and is_shallow(text):
                 try:  # noqa: SIM105 (`suppress` would double the time of a clean row)
-                    found = read_clean(text)
+                    found = read_clean(text if text[0] == "{" else sole_span(text))
                 except Exception:
                     pass
             if found is None:
@@ -79,7 +79,7 @@ class ObjectReader:
         return [self._column(name, objects, errors) for name in self._fields], errors
 
     def _clean_reader(self) -> Callable[[str], Any] | None:
-        """The fast path, for a reply that is a valid object and nothing else. Other replies raise or give None."""
+        """The fast path, for a text that is a valid object and nothing else. Others raise or give None."""
         if self._has_decimals:
             return None
         if self._model:

@@ -170,8 +170,10 @@ def column_text(column: Column) -> pa.LargeStringArray:
             return column.cast(pa.large_string())
         if pa.types.is_null(column.type):
             return pa.nulls(len(column), pa.large_string())
-    texts = [value if type(value) is str else _text_or_none(value) for value in python_values(column)]
-    return pa.array(texts, pa.large_string())
+    values = python_values(column)
+    if not set(map(type, values)) <= {str, type(None)}:
+        values = [value if type(value) is str else _text_or_none(value) for value in values]
+    return pa.array(values, pa.large_string())
 
 
 def _text_or_none(value: Any) -> str | None:
