@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from functools import cache
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -23,10 +24,14 @@ class DefaultConnections:
         import boto3
         from botocore.config import Config
         from botocore.exceptions import BotoCoreError, NoRegionError
+        from botocore.session import get_session
 
         named = self._aws(access.conn_id)
         try:
+            core = get_session()
+            core.register_component("data_loader", _service_models())
             session = boto3.Session(
+                botocore_session=core,
                 aws_access_key_id=named.login or named.extra.get("aws_access_key_id"),
                 aws_secret_access_key=named.password or named.extra.get("aws_secret_access_key"),
                 aws_session_token=named.extra.get("aws_session_token"),
@@ -83,6 +88,14 @@ class DefaultConnections:
                 f"AIRFLOW_CONN_{conn_id.upper()} and set AWS_PROFILE to a profile with that role."
             )
         return named
+
+
+@cache
+def _service_models() -> Any:
+    """Each client gets a new session, so that it finds renewed credentials. Parsing the APIs once is enough."""
+    from botocore.session import get_session
+
+    return get_session().get_component("data_loader")
 
 
 def _from_json(value: str) -> Connection:

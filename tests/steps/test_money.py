@@ -1,0 +1,124 @@
+"""The plan, the budget and the pilot."""
+
+import pytest
+
+from airflow_llm_batch import Labels, LLMBatchError, Prompt
+from airflow_llm_batch.backends import Price
+from airflow_llm_batch.domain.replies import Reply
+from airflow_llm_batch.steps.infer.loop import infer
+from tests.support.batches import finished, sharded
+
+A_CENT_A_TOKEN_OUT = Price(output=10_000)
+YES_OR_NO = Labels(["yes", "no"])
+
+
+def says(text, tokens=1):
+    return lambda model, prompt: Reply("answered", text, 10, tokens)
+
+
+def test_a_plan_counts_what_a_run_then_does_and_writes_nothing(make, service, tmp_path):
+    batch = make(300, text=lambda number: f"row {number % 250}", shard_rows=100, price=Price(input=1, output=2))
+    plan = batch.plan()
+    assert not (tmp_path / "store").exists()
+    assert not service.calls
+    assert (plan.rows, plan.requests, plan.answered, plan.shards) == (300, 250, 0, 3)
+    assert plan.prompts == ("row 0", "row 1", "row 2")
+    summary = batch.run()
+    assert (summary.sent, summary.jobs) == (plan.new, plan.jobs)
+    assert summary.cost_usd == pytest.approx(250 * (10 * 1 + 5 * 2) / 1e6)
+    assert summary.cost_usd < plan.worst_cost_usd
+    again = batch.plan()
+    assert (again.answered, again.new, again.expected_cost_usd) == (250, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        ({"prompt": "New: {{ text }}"}, "the prompt template changed"),
+        ({"model": "m2"}, "the model ('m' to 'm2') changed"),
+        ({"output": YES_OR_NO}, "the output changed"),
+    ],
+)
+def test_a_plan_says_which_edit_buys_the_corpus_again(make, edit, said):
+    make(10).run()
+    assert said in str(make(10, **edit).plan())
+    assert "changed" not in str(make(12).plan())
+
+
+def test_an_unknown_price_is_unknown_and_refuses_a_budget(make, service):
+    assert "Expected cost unknown" in str(make(10).plan())
+    with pytest.raises(LLMBatchError, match="price is unknown"):
+        make(10, max_cost_usd=100).run()
+    assert not service.calls
+    assert make(10).run().cost_usd is None
+
+
+def test_a_run_expected_to_pass_the_budget_buys_nothing(make, service):
+    with pytest.raises(LLMBatchError, match=r"(?s)expected to cost \$128.00.*\$5.00.*bought nothing"):
+        make(100, price=A_CENT_A_TOKEN_OUT, max_cost_usd=5).run()
+    assert not service.calls
+
+
+@pytest.mark.parametrize("min_records", [1, 10, 1000], ids=["jobs", "a minimum", "on demand"])
+def test_the_cap_holds_when_the_estimate_was_low_and_a_higher_one_resumes(make, service, min_records):
+    service.reply = says("yes", tokens=20)
+    settings = {
+        "prompt": Prompt("{{ text }}", max_tokens=20),
+        "output": YES_OR_NO,
+        "price": A_CENT_A_TOKEN_OUT,
+        "min_records": min_records,
+    }
+    session = sharded(make(200, max_cost_usd=9, **settings))
+    with pytest.raises(LLMBatchError, match="max_cost_usd"):
+        infer(session)
+    assert 7 <= 0.2 * len(service.bill) <= 9
+    summary = finished(make(200, max_cost_usd=41, **settings), session)
+    assert (summary.counts, summary.cost_usd) == ({"ok": 200}, pytest.approx(40))
+    assert set(service.bill.values()) == {1}
+
+
+def test_reservations_settle_so_a_run_finishes_under_a_cap_far_below_its_worst_case(make, service):
+    service.reply = says("yes")
+    batch = make(
+        200, prompt=Prompt("{{ text }}", max_tokens=20), output=YES_OR_NO, price=A_CENT_A_TOKEN_OUT, max_cost_usd=10
+    )
+    assert batch.plan().worst_cost_usd == pytest.approx(40)
+    assert batch.run().cost_usd == pytest.approx(2)
+
+
+def test_instances_that_outrun_the_budget_are_stopped(make, service):
+    service.polls = None  # each poll adds ten minutes to the job's bill
+    price = Price(instance_hour=6, records_per_hour=1000)
+    with pytest.raises(LLMBatchError, match=r"(?s)max_cost_usd.*5 requests remain.*saved 5 answers"):
+        make(10, price=price, instances=1, max_cost_usd=5).run()
+    assert (service.calls["stop"], len(service.jobs), service.running) == (1, 1, {})
+
+
+def test_the_pilot_goes_first_and_its_answers_are_kept(make, service):
+    service.reply = says("yes")
+    summary = make(1001, output=YES_OR_NO, min_records=100).run()
+    assert (len(service.direct_bill), len(service.job_bill), summary.sent) == (20, 981, 1001)
+    make(2100, output=YES_OR_NO, min_records=100).run()
+    assert len(service.direct_bill) == 20, "settings that have an ok answer need no second pilot"
+
+
+@pytest.mark.parametrize(("on_demand", "bought"), [(True, 20), (False, 100)])
+def test_a_failed_pilot_stops_the_run_and_shows_the_answers(make, service, on_demand, bought):
+    service.reply = says("As a language model, I cannot say.")
+    with pytest.raises(LLMBatchError, match=r"(?s)pilot failed.*I cannot say"):
+        make(3080, output=YES_OR_NO, min_records=100, on_demand=on_demand).run()
+    assert len(service.bill) == bought
+
+
+def test_the_pilot_sharpens_the_estimate(make, service):
+    service.reply = says("yes", tokens=20)
+    with pytest.raises(LLMBatchError, match=r"Going by the pilot.*\$396.00"):
+        make(2000, output=YES_OR_NO, min_records=100, price=A_CENT_A_TOKEN_OUT, max_cost_usd=100).run()
+    assert len(service.bill) == 20
+
+
+def test_a_run_stops_submitting_once_its_error_rate_is_clearly_too_high(make, service):
+    service.reply = lambda model, text: Reply("answered", "yes" if int(text[4:]) % 3 else "dunno")
+    with pytest.raises(LLMBatchError, match=r"(?s)clearly above max_error_rate.*dunno"):
+        make(1000, output=YES_OR_NO, shard_rows=100, max_jobs=1).run()
+    assert len(service.jobs) == 1
