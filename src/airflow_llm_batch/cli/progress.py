@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import signal
 import threading
 import time
@@ -10,13 +11,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from rich import progress as bars
-from rich.table import Column
 
 from airflow_llm_batch.cli.screen import Screen
+from airflow_llm_batch.report.jobs import short_name
 from airflow_llm_batch.steps.infer.progress import Progress
 from airflow_llm_batch.store.records import Plan, dollars
 
 _REPEAT_SECONDS = 60
+_JOB = re.compile(r"arn:\S+:model-invocation-job/\w+|llm-batch-[0-9a-f]{32}")
 
 
 class Follower(logging.Handler):
@@ -43,7 +45,8 @@ class Follower(logging.Handler):
         elif "progress" in extras:
             self._advanced(extras["progress"])
         else:
-            self._screen.note(record.getMessage().strip(), "dim")
+            message = record.getMessage().strip()
+            self._screen.note(_JOB.sub(lambda job: short_name(job[0]), message) if self._bar else message, "dim")
 
     def _planned(self, plan: Plan) -> None:
         cost = f" Expected cost {dollars(plan.expected_cost_usd)}." if plan.new else ""
@@ -101,11 +104,10 @@ def _bar(screen: Screen) -> bars.Progress:
     return bars.Progress(
         bars.SpinnerColumn(),
         bars.TextColumn("{task.description}"),
-        bars.BarColumn(bar_width=None, table_column=Column(ratio=1)),
+        bars.BarColumn(bar_width=24),
         bars.TextColumn("{task.fields[figures]}"),
         bars.TimeElapsedColumn(),
         console=screen.err,
         transient=True,
-        expand=True,
         refresh_per_second=4,
     )

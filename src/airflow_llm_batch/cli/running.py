@@ -96,7 +96,7 @@ def run(args: Namespace, screen: Screen) -> int:
         ]
     )
     if troubled is not None:
-        screen.say(f"\nTo see why a row is not ok: {again('explain', batch._store_uri, troubled)}")
+        screen.say(f"\nTo see why a row is not ok:\n  {again('explain', batch._store_uri, troubled)}")
     return exits.OK
 
 
@@ -108,7 +108,9 @@ def rows_line(rows: int, counts: dict[str, int]) -> str:
 def _after_interrupt(batch: Batch) -> str:
     message = "Interrupted. The answers so far are saved, and the same command takes up from here."
     if isinstance(batch.backend, JobBackend):
-        message += f"\nJobs in flight go on, and are billed. To stop them: {again('jobs stop all', batch._store_uri)}"
+        message += (
+            f"\nJobs in flight go on, and are billed. To stop them:\n  {again('jobs stop all', batch._store_uri)}"
+        )
     return message
 
 
@@ -121,13 +123,17 @@ def _preview(screen: Screen, summary: Summary) -> str | None:
     answers = first.column_names[len(spec.key) + len(spec.keep) : first.column_names.index(status)]
     values = [*spec.keep[: max(1, _PREVIEW_COLUMNS - len(answers))], *answers[:_PREVIEW_COLUMNS]]
     top = first[:_PREVIEW_ROWS]
-    cells = [[shown(value, _PREVIEW_LENGTH) for value in top[name].to_pylist()] for name in [*values, status]]
+    cells = [[_cell(value) for value in top[name].to_pylist()] for name in [*values, status]]
     title = "row" if spec.key == (ROW_KEY,) else ",".join(spec.key)
     screen.table([title, *values, "status"], zip(_keys(top, spec.key), *cells, strict=True), loose=[title, *values])
     if len(top) < summary.rows:
         screen.say(f"and {summary.rows - len(top):,} more", "dim")
     screen.say()
     return next(iter(_keys(first.filter(pc.field(status) != "ok")[:1], spec.key)), None)
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else shown(value, _PREVIEW_LENGTH)
 
 
 def _keys(table: pa.Table, key: tuple[str, ...]) -> list[str]:

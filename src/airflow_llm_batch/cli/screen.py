@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TextIO
@@ -45,7 +46,7 @@ class Screen:
 
     def say(self, text: str = "", style: str = "") -> None:
         if not self.as_json:
-            self.out.print(plain(text, style), soft_wrap=True)
+            self.out.print(plain(_wrapped(self.out, text), style), soft_wrap=True)
 
     def heading(self, text: str) -> None:
         self.say()
@@ -53,14 +54,13 @@ class Screen:
 
     def quote(self, text: str) -> None:
         """Someone else's lines, marked so that they cannot pass for the command's own."""
-        self.say("\n".join(f"  | {line}".rstrip() for line in visible(text).split("\n")))
+        self.say("\n".join(f"  | {line}".rstrip() for line in _wrapped(self.out, text, 4).split("\n")))
 
     def facts(self, pairs: Iterable[tuple[str, str]]) -> None:
-        """Names and values. A value is never wrapped, so that an address can be copied."""
         listed = [(one_line(name), value) for name, value in pairs if value]
         width = max((len(name) for name, _ in listed), default=0) + 2
         for name, value in () if self.as_json else listed:
-            lines = visible(value).replace("\n", "\n" + " " * width)
+            lines = _wrapped(self.out, value, width).replace("\n", "\n" + " " * width)
             self.out.print(plain(name.ljust(width), "dim") + plain(lines, _COLOURS.get(value, "")), soft_wrap=True)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, loose: Sequence[str] = ()) -> None:
@@ -80,7 +80,7 @@ class Screen:
             self._show(table)
 
     def note(self, text: str, style: str = "") -> None:
-        self.err.print(plain(text, style), soft_wrap=True)
+        self.err.print(plain(_wrapped(self.err, text), style), soft_wrap=True)
 
     def confirm(self, question: str, *, agreed: bool) -> bool:
         """`agreed` is `--yes`. With nobody there to ask, the answer is no."""
@@ -91,7 +91,8 @@ class Screen:
 
     def fail(self, error: BaseException, code: int, advice: str = "") -> int:
         label = "Error: " if isinstance(error, Exception) else ""
-        self.err.print(plain(label, "bold red") + plain(str(error)), soft_wrap=True)
+        message = _wrapped(self.err, label + str(error)).removeprefix(label)
+        self.err.print(plain(label, "bold red") + plain(message), soft_wrap=True)
         if advice:
             self.note(advice)
         kind = "ConfigError" if isinstance(error, ConfigError) else type(error).__name__
@@ -123,6 +124,14 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
     loose = json.dumps(msgspec.to_builtins(value, enc_hook=str, str_keys=True))
     return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=indent)
+
+
+def _wrapped(console: Console, text: str, margin: int = 0) -> str:
+    """On a terminal, break prose between words. Addresses and indented lines stay whole, so that they can be copied."""
+    if not console.is_terminal:
+        return visible(text)
+    wrapper = textwrap.TextWrapper(max(20, console.width - margin), break_long_words=False, break_on_hyphens=False)
+    return "\n".join(line if line.startswith("  ") else wrapper.fill(line) for line in visible(text).split("\n"))
 
 
 def _console(stream: TextIO) -> Console:

@@ -79,7 +79,7 @@ def find_attempts(store: Store, run: Run, request: bytes) -> list[Attempt]:
     ledger, spec = store.log.ledger, run.spec
     ended = [shard for shard in ledger.ended.values() if shard.scope == spec.scope]
     selection = run.find("selection.json", Selection)
-    # Its own closes can lie anywhere after its start, and others' only matter while it was at work.
+    # Another run's answers can serve this one only if they came while it was at work.
     status = run.status()
     until = status.at if status and status.state == "done" else None
     alongside = [s for s in ended if s.closed > spec.position and s.close and (until is None or s.close.at <= until)]
