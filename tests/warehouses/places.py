@@ -1,5 +1,6 @@
 """Somewhere to load into, for each warehouse, and results to load."""
 
+import io
 import json
 import re
 import shutil
@@ -107,14 +108,17 @@ class RedshiftPlace(PostgresPlace):
         shutil.copy(path, self.folder)
         return f"s3://bucket/{path.name}"
 
+    def fetch(self, uri):
+        return (self.folder / uri.removeprefix("s3://bucket/")).read_bytes()
+
     def _copy(self, warehouse, statement, on_postgres):
         assert isinstance(sqlglot.parse_one(statement, dialect="redshift"), sqlglot.exp.Copy)
-        form = r"COPY (\w+) FROM 's3://bucket/(.+)' IAM_ROLE (?:default|'arn:.+') FORMAT AS PARQUET MANIFEST"
+        form = r"COPY (\w+) FROM '(s3://.+)' IAM_ROLE (?:default|'arn:.+') FORMAT AS PARQUET MANIFEST"
         table, manifest = re.fullmatch(form, statement).groups()
-        for entry in json.loads((self.folder / manifest).read_text())["entries"]:
-            path = self.folder / entry["url"].removeprefix("s3://bucket/")
-            assert entry["meta"]["content_length"] == path.stat().st_size
-            for row in pq.read_table(path).to_pylist():
+        for entry in json.loads(self.fetch(manifest))["entries"]:
+            content = self.fetch(entry["url"])
+            assert entry["meta"]["content_length"] == len(content)
+            for row in pq.read_table(io.BytesIO(content)).to_pylist():
                 assert all(len(value.encode()) <= 65_535 for value in row.values() if isinstance(value, str))
                 on_postgres(warehouse, f"INSERT INTO {table} VALUES ({', '.join(['%s'] * len(row))})", [*row.values()])
         return []

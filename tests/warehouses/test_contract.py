@@ -130,7 +130,9 @@ def test_a_uuid_can_be_the_key(place):
     assert [str(found) for (found,) in place.rows("id")] == [str(value)]
 
 
-def test_every_file_of_the_parquet_test_suite_loads_with_all_its_columns(place):
+def test_every_file_of_the_parquet_test_suite_loads_into_redshift(in_redshift):
+    # tests/pitfalls/test_data.py takes them into the other warehouses, through a whole run.
+    place = in_redshift
     files = sorted(shared_data("parquet-testing").glob("*.parquet"))
     assert files
     for at, path in enumerate(files):

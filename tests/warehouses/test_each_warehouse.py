@@ -68,6 +68,26 @@ def test_duckdb_check_makes_no_file_and_refuses_a_path_that_cannot_be_one(in_duc
         check(Table("t", uri=f"{in_duckdb.uri}/inside.duckdb"), ONE[0], None)
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "twice bigint DEFAULT 2)",
+        "twice AS (2 * id))",
+        "twice bigint DEFAULT 2); CREATE TABLE {0}2 (id bigint REFERENCES {0} (id)); INSERT INTO {0} (id) VALUES (1); "
+        "INSERT INTO {0}2 VALUES (1)",
+    ],
+    ids=["primary key", "generated column", "foreign key"],
+)
+def test_duckdb_reloads_a_table_with_constraints_of_its_own(in_duckdb, rest):
+    columns = "id bigint PRIMARY KEY, answer text, llm_status text, llm_request_id text"
+    in_duckdb.query(
+        f"CREATE SCHEMA {in_duckdb.schema}; CREATE TABLE {in_duckdb.name} ({columns}, {rest.format(in_duckdb.name)}"
+    )
+    for answer in ("old", "new"):
+        in_duckdb.load(results({"id": [1]}, {"answer": [answer]}))
+    assert in_duckdb.rows("id, answer, twice") == [(1, "new", 2)]
+
+
 def test_duckdb_does_not_take_a_data_file_for_a_database(tmp_path):
     (tmp_path / "rows.csv").write_text("id\n1\n")
     with pytest.raises(WarehouseError, match="not a valid DuckDB"):

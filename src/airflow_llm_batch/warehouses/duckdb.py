@@ -19,13 +19,15 @@ import pyarrow as pa
 from airflow_llm_batch.domain.connections import Connection
 from airflow_llm_batch.domain.errors import ConfigError, WarehouseError
 from airflow_llm_batch.warehouses.arrow_types import is_list, leaves, simplest
-from airflow_llm_batch.warehouses.base import STAGE, Column, Found, Loaded, Warehouse, create_stage, quoted
+from airflow_llm_batch.warehouses.base import STAGE, Column, Found, Loaded, Warehouse, create_stage, quoted, same_key
 from airflow_llm_batch.warehouses.spec import Table, name_parts
 
 log = logging.getLogger(__name__)
 
 LOCK_WAIT_SECONDS = 1800.0
 MEMORY_LIMIT = "512MB"
+
+_OLD = "llm_batch_old"
 
 # The file lock keeps out other processes only.
 _IN_USE: dict[Path, threading.Lock] = defaultdict(threading.Lock)
@@ -139,23 +141,21 @@ class DuckDB(Warehouse):
         return bool(pa.types.is_null(arrow) or str(found) == self.type_for(simplest(arrow)))
 
     def existing(self) -> list[Found]:
-        where = "database_name = $1 AND lower(schema_name) = lower($2) AND lower({}) = lower($3)"
-
-        def about(select: str, name: str = "table_name") -> list[tuple[Any, ...]]:
-            names = [self._catalog, self._schema, self._table]
-            return self._database.execute(f"{select} AND {where.format(name)}", names).fetchall()
-
-        if about("SELECT 1 FROM duckdb_views() WHERE true", "view_name"):
+        if self._about("SELECT 1 FROM duckdb_views() WHERE true", "view_name"):
             raise WarehouseError("It is a view. Name a table.")
-        primary = about(
+        primary = self._about(
             "SELECT unnest(constraint_column_names) FROM duckdb_constraints() WHERE constraint_type = 'PRIMARY KEY'"
         )
         return [
             Found(name, kind, comment, has_default=default is not None, in_primary_key=(name,) in primary)
-            for name, kind, comment, default in about(
+            for name, kind, comment, default in self._about(
                 "SELECT column_name, data_type, comment, column_default FROM duckdb_columns() WHERE true"
             )
         ]
+
+    def _about(self, select: str, name: str = "table_name") -> list[tuple[Any, ...]]:
+        where = f"database_name = $1 AND lower(schema_name) = lower($2) AND lower({name}) = lower($3)"
+        return self._database.execute(f"{select} AND {where}", [self._catalog, self._schema, self._table]).fetchall()
 
     def check_rights(self, columns: Sequence[Column], *, exists: bool) -> None:
         folder = next(parent for parent in self._path.parents if parent.exists())
@@ -178,3 +178,37 @@ class DuckDB(Warehouse):
             self._database.from_arrow(pa.table(batch)).insert_into(STAGE)
             loaded.rows += len(batch)
         return loaded
+
+    def merge(self, columns: Sequence[Column]) -> None:
+        """Rows are deleted and inserted again, because DuckDB holds all that an UPDATE writes in memory."""
+        if self._needs_update():
+            super().merge(columns)
+            return
+        ours = [column.name for column in columns]
+        others = [found.name for found in self.existing() if found.name not in ours]
+        carried = [*(column.name for column in columns if column.is_key), *others]
+        self.run(
+            f"CREATE TEMPORARY TABLE {_OLD} AS SELECT {_listed(carried)} FROM {self.target} AS t "
+            f"WHERE EXISTS (SELECT 1 FROM {STAGE} WHERE {same_key(columns)})"
+        )
+        self.run(f"DELETE FROM {self.target} AS t WHERE EXISTS (SELECT 1 FROM {STAGE} WHERE {same_key(columns)})")
+        selected = ", ".join([f"{STAGE}.*", *(f"t.{quoted(name)}" for name in others)])
+        self.run(
+            f"INSERT INTO {self.target} ({_listed([*ours, *others])}) "
+            f"SELECT {selected} FROM {STAGE} JOIN {_OLD} AS t ON {same_key(columns)}"
+        )
+        self.run(
+            f"INSERT INTO {self.target} ({_listed(ours)}) "
+            f"SELECT * FROM {STAGE} WHERE NOT EXISTS (SELECT 1 FROM {_OLD} AS t WHERE {same_key(columns)})"
+        )
+
+    def _needs_update(self) -> bool:
+        """A row that another refers to cannot be deleted, and a generated column cannot be inserted."""
+        return bool(
+            self._about("SELECT 1 FROM duckdb_constraints() WHERE constraint_type = 'FOREIGN KEY'", "referenced_table")
+            or self._about("SELECT 1 FROM duckdb_tables() WHERE contains(sql, ' GENERATED ALWAYS AS')")
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(quoted, names))

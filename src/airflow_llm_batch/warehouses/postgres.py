@@ -140,4 +140,7 @@ def _text(array: pa.Array, loaded: Loaded) -> pa.Array:
         rows = pa.LargeListArray.from_arrays(offsets, numbers, mask=array.is_null())
         return joined("{", pc.binary_join(rows, pa.scalar(",", pa.large_string())), "}")
     text = as_text(array, loaded)
+    if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+        # East of Greenwich the year 1 begins, in UTC, in the year before. Postgres has no year 0.
+        return pc.replace_substring_regex(text, "^0000(.*)", r"0001\1 BC")
     return joined("\\x", text) if pa.types.is_large_binary(array.type) else text

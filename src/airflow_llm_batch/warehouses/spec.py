@@ -51,7 +51,8 @@ class Table:
         if self.uri:
             found = parse_uri(self.uri)
             place = [found.conn_type, *map(str, filter(None, (found.host, found.port, found.schema)))]
-        return "llm-batch://table/" + "/".join(quote(part, safe="") for part in [*place, self.name])
+        # For a scheme without "x-", Airflow would import every provider while it parses the DAG.
+        return "x-llm-batch://table/" + "/".join(quote(part, safe="") for part in [*place, self.name])
 
 
 def name_parts(name: str, *, lower: bool = False) -> tuple[str | None, str]:
