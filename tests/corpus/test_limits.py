@@ -59,6 +59,8 @@ TEMPLATES = {
     "{% set text = text + text %}" * 40 + "{{ text }}": TOO_LARGE,
     "{% set text = text * 1000 %}" + "{% set text = [text, text] %}" * 40 + "{{ text }}": TOO_LARGE,
     "{% for n in range(99999) %}{{ text * 99999 }}{% endfor %}": TOO_LARGE,
+    "{{ text }}{{ range(99999) | map('center', 10**7) | list | length }}": "256 MiB of text",
+    "{% set all %}{% for n in range(99999) %}{{ text * 10**7 }}{% endfor %}{% endset %}": "256 MiB of text",
     "{{ '%9999999999s' % text }}": "below a million",
     "{{ '{:9999999999}'.format(text) }}": "below a million",
     "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{{ text }}": "1,000,000 loop",

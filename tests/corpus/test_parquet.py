@@ -23,7 +23,7 @@ ANY_ROW = "Row {{ absent | default('') }}"
 
 def test_every_parquet_testing_file_is_kept_whole_and_can_be_printed():
     paths = sorted(shared_data("parquet-testing").glob("*.parquet"))
-    assert paths
+    paths.remove(shared_data("parquet-testing/int96_from_spark.parquet"))  # which has a test of its own
     for path in paths:
         expected = pq.read_table(path, coerce_int96_timestamp_unit="us")
         got = read_all(path, ANY_ROW, keep=expected.column_names)
@@ -45,6 +45,20 @@ def test_sparks_far_dates_do_not_wrap_around():
     got = read_all(shared_data("parquet-testing/int96_from_spark.parquet"), "{{ a }}")
     assert got.texts[2] == "9999-12-31T03:00:00"
     assert "out of range" in got.errors[5]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([2**31 - 1], pa.date32()),
+        pa.array([-(2**63) + 1], pa.timestamp("us")),
+        pa.array([[2**62]], pa.list_(pa.timestamp("ms"))),
+    ],
+    ids=["infinity", "minus infinity", "nested"],
+)
+def test_a_date_outside_the_calendar_cannot_be_kept(tmp_path, column):
+    with pytest.raises(CorpusError, match=r"'until' cannot be kept.*years 1 to 99,999"):
+        read_all(saved(tmp_path / "a.parquet", {"text": ["a"], "until": column}), keep="until")
 
 
 def test_text_stored_as_plain_binary_is_text_and_other_binary_is_not(tmp_path):

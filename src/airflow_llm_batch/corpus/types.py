@@ -15,6 +15,8 @@ from airflow_llm_batch.prompts.values import NoText, is_list, is_null, is_text, 
 # A schema alone cannot say whether its integers survive becoming floats, so a field that holds larger ones says so.
 _WIDE = {b"llm_batch.wide_integers": b"true"}
 _UNITS = ("s", "ms", "us", "ns")
+# The years 1 to 99,999 in days from 1970, with a day to spare for time zones.
+_FIRST_DAY, _LAST_DAY = -719_163, 35_804_723
 _types = pa.types
 
 
@@ -45,6 +47,12 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def kept_table(columns: dict[str, pa.Array]) -> pa.Table:
     """The columns in types that come back from a Parquet file as they went in."""
     arrays = [_cast_column(name, array, storable(name, array.type)) for name, array in columns.items()]
+    for name, array in zip(columns, arrays, strict=True):
+        if any(map(_leaves_the_calendar, _leaves(array))):
+            raise CorpusError(
+                f"The column {name!r} cannot be kept: it holds a date outside the years 1 to 99,999, which is usually "
+                "an overflow or a mark for infinity. Correct it, or leave the column out."
+            )
     fields = [
         pa.field(name, array.type, metadata=_WIDE if any(map(_is_wide, _leaves(array))) else None)
         for name, array in zip(columns, arrays, strict=True)
@@ -186,3 +194,13 @@ def _is_wide(array: pa.Array) -> bool:
     if array.type not in (pa.int64(), pa.uint64()):
         return False
     return any(abs(bound or 0) > EXACT_IN_FLOAT for bound in pc.min_max(array).as_py().values())
+
+
+def _leaves_the_calendar(array: pa.Array) -> bool:
+    if _types.is_date32(array.type):
+        counts, per_day = array.cast(pa.int32()), 1
+    elif _types.is_timestamp(array.type):
+        counts, per_day = array.cast(pa.int64()), 86_400 * 1000 ** _UNITS.index(array.type.unit)
+    else:
+        return False
+    return not all(_FIRST_DAY <= (bound or 0) // per_day <= _LAST_DAY for bound in pc.min_max(counts).as_py().values())

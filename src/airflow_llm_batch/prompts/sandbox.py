@@ -26,6 +26,7 @@ from airflow_llm_batch.prompts.values import (
 )
 
 MAX_STEPS = 1_000_000
+MAX_BUILT_BYTES = 256 * 2**20
 
 _TEXT_FILTERS = (
     "capitalize", "center", "e", "escape", "forceescape", "indent", "lower", "replace", "safe", "string", "striptags",
@@ -63,7 +64,7 @@ class Missing(Undefined):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """Serves one template in one thread, since it counts that template's steps."""
+    """Serves one template in one thread, since it counts that template's steps and the text that it builds."""
 
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(bounded_join)
@@ -81,7 +82,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             finalize=printed,
             extensions=["jinja2.ext.loopcontrols"],
         )
-        self.steps = 0
+        self.steps = self.built = 0
         # Functions are kept out of `globals`, so that a column may be named `range` or `namespace`.
         self.functions = {name: self.globals[name] for name in ("range", "dict", "namespace", "cycler", "joiner")}
         self.globals.clear()
@@ -94,6 +95,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(
             join=self._join, tojson=_tojson, format=_format, _counted=self._counted, _joined=self._joined
         )
+        for name in (*_TEXT_FILTERS, "join", "tojson", "format", "_joined"):
+            self.filters[name] = self._metered(self.filters[name])
         self.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
 
     def guarded(self, tree: nodes.Template) -> nodes.Template:
@@ -124,17 +127,28 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._step()
         owner = getattr(function, "__self__", None)
         if isinstance(owner, str) and function.__name__ == "join" and len(args) == 1:
-            return self._join(args[0], owner)
+            return self._charged(self._join(args[0], owner))
         if isinstance(owner, str | bytes | int):
             _check_growth(function.__name__, owner, [*args, *kwargs.values()])
-        return super().call(context, function, *args, **kwargs)
+        return self._charged(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and isinstance(left, str):
             _check_widths(left)
         elif _result_size(operator, left, right) > MAX_PROMPT_BYTES:
             raise NoText(TOO_LARGE)
-        return super().call_binop(context, operator, left, right)
+        return self._charged(super().call_binop(context, operator, left, right))
+
+    def _charged(self, result: Any) -> Any:
+        """Texts that are each within the limit could still fill the memory, in a list or a macro's output."""
+        if isinstance(result, str | bytes | list):
+            self.built += len(result) * (8 if isinstance(result, list) else 1)
+            if self.built > MAX_BUILT_BYTES:
+                raise NoText(f"takes more than the limit of {MAX_BUILT_BYTES >> 20} MiB of text to build")
+        return result
+
+    def _metered(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(function)(lambda *args, **kwargs: self._charged(function(*args, **kwargs)))
 
     def _step(self) -> None:
         self.steps += 1

@@ -49,7 +49,7 @@ class Template:
 
     def render(self, values: Mapping[str, Any]) -> str:
         """The text, or `NoText` with a sentence that says why these values have none."""
-        self._sandbox.steps = 0
+        self._sandbox.steps = self._sandbox.built = 0
         compiled = self._compiled
         try:
             # `Template.render` would rebuild a traceback for every row that fails, which takes far longer than the row.
