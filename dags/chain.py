@@ -1,4 +1,4 @@
-"""Two steps: find each message's topic, then draft a reply that uses it. The first's results are the second's corpus."""
+"""Find each message's topic, then draft a reply that uses it. The first group's results are the second's corpus."""
 
 from airflow.sdk import DAG
 from example_settings import BEDROCK_MODEL, DUCKDB, LAKE, LIMITS, MESSAGES, ROLE, TOPIC_PROMPT, TOPICS

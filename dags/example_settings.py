@@ -23,4 +23,14 @@ POLL_SECONDS = float(os.environ.get("LLM_BATCH_POLL_SECONDS", "2"))
 LIMITS = Limits(poll_seconds=POLL_SECONDS)
 
 TOPIC_PROMPT = Prompt.from_file(INCLUDE / "prompts" / "topic.jinja", max_tokens=16)
-TOPICS = Labels(["billing", "delivery", "login", "software bug", "damaged product", "praise"])
+# A model as small as flan-t5-base does far better with phrases than with one-word labels.
+TOPICS = Labels(
+    [
+        "a payment or bill",
+        "a late or missing delivery",
+        "a password or login",
+        "an app crash or error",
+        "a damaged item",
+        "a thank you",
+    ]
+)

@@ -1,4 +1,4 @@
-"""Answer questions from help articles, with a chat model in the worker and a chat template that shows it the articles."""
+"""Answer questions from help articles, with a chat model in the worker and a template that shows it the articles."""
 
 from airflow.sdk import DAG
 from example_settings import DUCKDB, FOLDER, INCLUDE, QUESTIONS

@@ -3,6 +3,7 @@
 Each batch has a prefix, and writes only its own columns. The table is reached through the connection `warehouse`.
 """
 
+import os
 from datetime import UTC, datetime
 
 from airflow.sdk import DAG
@@ -12,7 +13,7 @@ from airflow_llm_batch import Batch, BatchTaskGroup, Corpus, Scores, Table
 from airflow_llm_batch.backends import Bedrock, SageMaker
 
 # With no key=, a row is known by its file and number, so any file with a `text` column will do.
-messages = Corpus(MESSAGES, keep=["text"])
+messages = Corpus(os.environ.get("LLM_BATCH_CORPUS", MESSAGES), keep=["text"])
 table = Table("support_messages", conn_id="warehouse")
 
 topic = Batch(

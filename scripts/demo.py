@@ -98,13 +98,13 @@ def _show(database: Path, name: str) -> None:
     with duckdb.connect(database, read_only=True) as connection:
         rows = connection.execute(f"SELECT id, text, answer FROM {name} ORDER BY id LIMIT {SHOWN_ROWS}").fetchall()
         counts = connection.execute(f"SELECT answer, count(*) FROM {name} GROUP BY 1 ORDER BY 2 DESC, 1").fetchall()
-    text = Column("text", no_wrap=True, overflow="ellipsis", max_width=max(20, console.width - 28))
+    text = Column("text", no_wrap=True, overflow="ellipsis", max_width=max(20, console.width - 40))
     table = Table(Column("id", justify="right"), text, Column("answer", style="green"), box=box.SIMPLE_HEAD)
     for row in rows:
         table.add_row(*(Text(" ".join(str(value).split())) for value in row))
     console.print(f"\nThe table {name} in {_short(str(database))} begins:", style="bold", soft_wrap=True)
     console.print(table)
-    console.print("Answers: " + ", ".join(f"{count} {answer}" for answer, count in counts) + ".")
+    console.print("Answers: " + ", ".join(f"{answer} ({count})" for answer, count in counts) + ".")
 
 
 def _short(text: str) -> str:

@@ -8,11 +8,12 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowFailException, conf
-from airflow.sdk import BaseOperator, XComArg
+from airflow.sdk import BaseOperator, BaseOperatorLink, XComArg
 
 from airflow_llm_batch.airflow.arguments import BatchArgument, BatchSource, RunOf
 from airflow_llm_batch.airflow.connections import AirflowConnections
-from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, TransientError
+from airflow_llm_batch.airflow.links import ReportLink
+from airflow_llm_batch.domain.errors import LLMBatchError, TransientError
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -26,6 +27,10 @@ RETRY_DELAY = timedelta(seconds=30)
 
 class BatchOperator(BaseOperator):
     ui_color = "#e3effa"
+    operator_extra_links: Sequence[BaseOperatorLink] = (ReportLink(),)
+
+    _ends_a_run = False
+    """Whether the run may be over when this task succeeds, so that its report is due."""
 
     def __init__(
         self,
@@ -38,6 +43,7 @@ class BatchOperator(BaseOperator):
         super().__init__(retries=retries, retry_delay=retry_delay, **kwargs)
         self._source = batch if isinstance(batch, BatchSource) else BatchSource(batch)
         self._at_work = False
+        self._opened: Session | None = None
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -52,6 +58,21 @@ class BatchOperator(BaseOperator):
             raise AirflowFailException(str(error)) from None
         finally:
             self._at_work = False
+
+    @contextmanager
+    def _reporting(self, session: Session) -> Iterator[Session]:
+        """Save the run's report if the block fails. A deferral counts as an exception, so defer outside it."""
+        from airflow_llm_batch.report.page import saved_afterwards
+
+        self._opened = session
+        try:
+            yield session
+        except BaseException:
+            with saved_afterwards(session.store, session.run):
+                raise
+        if self._ends_a_run:
+            with saved_afterwards(session.store, session.run):
+                pass
 
     def on_kill(self) -> None:
         """Airflow calls this on SIGTERM and lets the task go on. Unwinding saves answers and submits no more jobs."""
@@ -68,10 +89,14 @@ class RunOperator(BatchOperator):
         super().__init__(**kwargs)
         self.run = run
 
-    def _session(self, context: Context, *, reads_corpus: bool = False) -> Session:
+    @contextmanager
+    def _resumed(self, context: Context, *, reads_corpus: bool = False) -> Iterator[Session]:
         from airflow_llm_batch.steps.session import Session
 
-        if not self.run:
-            raise ConfigError("No run has begun, or its XCom is gone. Clear the first task of the batch to begin one.")
-        batch = self._source.rendered(context) if reads_corpus else self._source.build(context)
-        return Session.resume(batch, AirflowConnections(), str(self.run))
+        with self._working():
+            if not self.run:
+                # Someone may have cleared the first task alone. A retry waits for it, and no job is stopped meanwhile.
+                raise TransientError("No run has begun, or its XCom is gone. The batch's first task begins one.")
+            batch = self._source.rendered(context) if reads_corpus else self._source.build(context)
+            with self._reporting(Session.resume(batch, AirflowConnections(), str(self.run))) as session:
+                yield session

@@ -29,9 +29,10 @@ class CollectOperator(RunOperator):
     :param run: the run's address, which is the `output` of a `ShardOperator`.
     """
 
+    _ends_a_run = True
+
     def execute(self, context: Context) -> dict[str, Any]:
-        with self._working():
-            session = self._session(context)
+        with self._resumed(context) as session:
             try:
                 self._collect(session)
             except QualityError:
@@ -79,6 +80,8 @@ class LoadOperator(RunOperator):
     :param into: a `Table`, or a function of the task's context that returns one, or `None` to load nothing.
     """
 
+    _ends_a_run = True
+
     def __init__(self, *, into: TableArgument, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if check_table(into) is None:
@@ -86,24 +89,28 @@ class LoadOperator(RunOperator):
         self._into = into
         # A table that is chosen at run time can only be declared through an alias.
         alias = f"llm-batch/{self.dag_id}/{self.task_id}"
-        self._outlet = Asset(into.asset_uri) if isinstance(into, Table) else AssetAlias(alias)
+        self._outlet = _asset(into) if isinstance(into, Table) else AssetAlias(alias)
         self.outlets = [*self.outlets, self._outlet]
 
     def execute(self, context: Context) -> None:
         from airflow_llm_batch.steps.load import load
 
-        with self._working():
+        with self._resumed(context) as session:
             if (table := rendered_table(self._into, context)) is None:
                 self.log.info("This run names no table, so there is nothing to load.")
                 return
-            session = self._session(context)
             totals = _totals(session)
             load(session, table)
         event, extra = context["outlet_events"][self._outlet], {"table": table.name, **totals}
         if isinstance(self._outlet, Asset):
             event.extra = extra
         else:
-            event.add(Asset(table.asset_uri), extra=extra)
+            event.add(_asset(table), extra=extra)
+
+
+def _asset(table: Table) -> Asset:
+    """For a scheme without `x-`, Airflow imports every provider's asset module, and with them boto3."""
+    return Asset("x-" + table.asset_uri.removeprefix("x-"))
 
 
 def _totals(session: Session) -> dict[str, Any]:

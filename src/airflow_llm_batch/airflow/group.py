@@ -16,7 +16,6 @@ from airflow_llm_batch.airflow.shares import ShareOperator, Step
 from airflow_llm_batch.airflow.stop import StopOperator
 from airflow_llm_batch.domain.errors import ConfigError, require_count
 
-
 _MAX_WORKERS = 256
 
 
@@ -30,7 +29,7 @@ class BatchTaskGroup(TaskGroup):
     :param into: a `Table`, or such a function. Without it the group has no `load`.
     :param workers: spread the work of `shard` and `collect` over this many mapped tasks.
     :param wait: if False, the group ends once every job is submitted. A `BatchSensor` can take up its `run`.
-    :param deferrable: free the worker while jobs run, which needs a triggerer. True unless `default_args` say otherwise.
+    :param deferrable: free the worker while jobs run, which needs a triggerer. True unless `default_args` differ.
     :param stop_on_failure: stop this DAG run's jobs if the group fails or is marked failed.
     :param plan_only: log the plan, buy nothing and skip; or a function of the task's context that says whether to.
     """
@@ -50,6 +49,9 @@ class BatchTaskGroup(TaskGroup):
     ) -> None:
         source = BatchSource(batch)
         require_count("BatchTaskGroup(workers=)", workers, most=_MAX_WORKERS)
+        for name, flag in {"wait": wait, "deferrable": deferrable or False, "stop_on_failure": stop_on_failure}.items():
+            if not isinstance(flag, bool):
+                raise ConfigError(f"BatchTaskGroup({name}=) takes True or False, not {flag!r}. It is not a template.")
         if check_table(into) is not None and not wait:
             raise ConfigError(
                 "With wait=False the group ends before there are results, so it cannot load into= a table. "

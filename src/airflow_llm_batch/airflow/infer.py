@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from airflow_llm_batch.airflow.base import RunOperator
+from airflow_llm_batch.airflow.links import ConsoleLink, ReportLink
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -21,6 +22,8 @@ class InferOperator(RunOperator):
     :param deferrable: free the worker while jobs run. It needs a triggerer.
     """
 
+    operator_extra_links = (ReportLink(), ConsoleLink())
+
     def __init__(self, *, wait: bool = True, deferrable: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.wait, self.deferrable = wait, deferrable
@@ -31,16 +34,15 @@ class InferOperator(RunOperator):
         if self.deferrable:
             self.execute_complete(context, "{}")
         else:
-            with self._working():
-                infer(self._session(context), until_submitted=not self.wait)
+            with self._resumed(context) as session:
+                infer(session, until_submitted=not self.wait)
 
     def execute_complete(self, context: Context, event: str) -> None:
         from airflow_llm_batch.airflow.trigger import JobsTrigger, Memory
         from airflow_llm_batch.steps.infer.loop import Inference
 
-        with self._working():
-            session = self._session(context)
+        with self._resumed(context) as session:
             wait = Inference(session).advance(Memory.of(event).troubled_since)
-            if wait and (self.wait or not wait.submitted):
-                trigger = JobsTrigger.of(wait, session.backend._access(), session.limits.poll_seconds)
-                self.defer(trigger=trigger, method_name="execute_complete")
+        if wait and (self.wait or not wait.submitted):
+            trigger = JobsTrigger.of(wait, session.backend._access(), session.limits.poll_seconds)
+            self.defer(trigger=trigger, method_name="execute_complete")

@@ -16,5 +16,6 @@ def get_provider_info() -> dict[str, Any]:
         "versions": [__version__],
         "operators": [{"integration-name": name, "python-modules": ["airflow_llm_batch.operators"]}],
         "sensors": [{"integration-name": name, "python-modules": ["airflow_llm_batch.sensors"]}],
+        "extra-links": ["airflow_llm_batch.airflow.links.ReportLink", "airflow_llm_batch.airflow.links.ConsoleLink"],
         "triggers": [{"integration-name": name, "python-modules": ["airflow_llm_batch.airflow.trigger"]}],
     }

@@ -9,6 +9,7 @@ from airflow.providers.common.compat.sdk import AirflowSensorTimeout, AirflowSki
 from airflow.sdk import BaseSensorOperator
 
 from airflow_llm_batch.airflow.base import RunOperator
+from airflow_llm_batch.airflow.links import ConsoleLink, ReportLink
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -26,6 +27,8 @@ class BatchSensor(RunOperator, BaseSensorOperator):
         `mode="reschedule"`, look every `poke_interval`.
     """
 
+    operator_extra_links = (ReportLink(), ConsoleLink())
+
     def __init__(self, *, deferrable: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.deferrable = deferrable
@@ -34,8 +37,8 @@ class BatchSensor(RunOperator, BaseSensorOperator):
     def poke(self, context: Context) -> bool:
         from airflow_llm_batch.steps.infer.loop import Inference
 
-        with self._working():
-            wait = Inference(self._session(context)).advance(self._troubled_since)
+        with self._resumed(context) as session:
+            wait = Inference(session).advance(self._troubled_since)
         self._troubled_since = wait.troubled_since if wait else None
         return wait is None
 
@@ -52,8 +55,7 @@ class BatchSensor(RunOperator, BaseSensorOperator):
         # A deferral's own time-out would start again each time that a job ends.
         memory = Memory.of(event)
         give_up_at = memory.give_up_at or datetime.now(UTC) + timedelta(seconds=self.timeout)
-        with self._working():
-            session = self._session(context)
+        with self._resumed(context) as session:
             wait = Inference(session).advance(memory.troubled_since)
         if wait is None:
             return

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowSkipException
@@ -12,7 +13,8 @@ from airflow.sdk import XComArg
 from airflow_llm_batch.airflow.arguments import TableArgument, check_table, rendered_table
 from airflow_llm_batch.airflow.base import BatchOperator, RunOperator
 from airflow_llm_batch.airflow.connections import AirflowConnections
-from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.airflow.links import announce_error, announce_store
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -28,6 +30,15 @@ PLAN_KEY = "llm_batch_plan"
 """The XCom in which a task that only plans leaves its figures."""
 
 PlanOnly = bool | Callable[["Context"], bool]
+
+
+@contextmanager
+def _announcing(context: Context) -> Iterator[None]:
+    try:
+        yield
+    except LLMBatchError as error:
+        announce_error(context, error)
+        raise
 
 
 class _FirstOperator(BatchOperator):
@@ -56,6 +67,7 @@ class _FirstOperator(BatchOperator):
             self._plan(batch, context)
             raise AirflowSkipException("This run only plans. Nothing was bought, and the other tasks are skipped.")
         session = begin(batch, AirflowConnections(), origin=self._origin(context), workers=workers)
+        announce_store(context, session)
         context["ti"].xcom_push(RUN_KEY, session.run.address)
         return session
 
@@ -89,9 +101,11 @@ class ShardOperator(_FirstOperator):
         from airflow_llm_batch.steps.shard.step import shard
 
         with self._working():
-            table = rendered_table(self._into, context)
-            session = self._begin(context, workers=1)
-            shard(session, table)
+            with _announcing(context):
+                table = rendered_table(self._into, context)
+                session = self._begin(context, workers=1)
+            with self._reporting(session):
+                shard(session, table)
             return session.run.address
 
 
@@ -103,7 +117,7 @@ class BeginOperator(_FirstOperator):
         self._workers = workers
 
     def execute(self, context: Context) -> str:
-        with self._working():
+        with self._working(), _announcing(context):
             return self._begin(context, self._workers).run.address
 
 
@@ -117,5 +131,5 @@ class SelectOperator(RunOperator):
     def execute(self, context: Context) -> None:
         from airflow_llm_batch.steps.shard.step import select_all
 
-        with self._working():
-            select_all(self._session(context, reads_corpus=True), rendered_table(self._into, context))
+        with self._resumed(context, reads_corpus=True) as session:
+            select_all(session, rendered_table(self._into, context))

@@ -24,8 +24,7 @@ class ShareOperator(RunOperator):
         from airflow_llm_batch.steps.shard.step import pack_share, scan_share
 
         work = {"scan": scan_share, "pack": pack_share, "parse": collect_share}[self._step]
-        with self._working():
-            session = self._session(context, reads_corpus=self._step == "scan")
+        with self._resumed(context, reads_corpus=self._step == "scan") as session:
             # The run keeps the number of shares that it began with, even if the DAG has been edited since.
             for share in range(self._worker, session.spec.workers, self._workers):
                 work(session, share)

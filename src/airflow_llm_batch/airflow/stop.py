@@ -33,6 +33,8 @@ class StopOperator(RunOperator):
     :param run: the `output` of a `ShardOperator`, or the `run` of a `BatchTaskGroup`.
     """
 
+    _ends_a_run = True
+
     def __init__(self, *, run: XComArg | RunOf, **kwargs: Any) -> None:
         super().__init__(run=run, **kwargs)
         first = getattr(run, "operator", None)
@@ -86,8 +88,19 @@ class StopOperator(RunOperator):
                 time.sleep(2 * conf.getint("workers", "min_heartbeat_interval"))
                 store.log.refresh()
                 sweep(store)
-        self.log.info("Stopped %s jobs.", len(stopped))
+            self.log.info("Stopped %s jobs.", len(stopped))
+            if self.run:
+                self._record(context, len(stopped))
         return len(stopped)
+
+    def _record(self, context: Context, stopped: int) -> None:
+        """A task that is marked failed while deferred never runs again, and its report would say "running" for good."""
+        with self._resumed(context) as session:
+            if (status := session.run.status()) and status.state == "running":
+                message = (
+                    f"The task failed or was marked failed, and {stopped:,} jobs were stopped. Clear it to resume."
+                )
+                session.note(status.step, "failed", message)
 
     def _store(self, context: Context) -> Store:
         from airflow_llm_batch.store.store import Store, split_address

@@ -1,0 +1,30 @@
+"""`make test-oldest-airflow`: the DAG tests on the oldest supported Airflow, in an environment of its own.
+
+Arguments go to pytest, in place of the usual selection.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+
+from scripts.airflow_home import ROOT
+from tests.support.machine import side_environment
+
+OLDEST = "3.1.0"
+PACKAGES = [f"apache-airflow[postgres]=={OLDEST}", "hypothesis", "psutil", "pytest", "pytest-timeout"]
+# That release sets no upper bound on these, and does not start with their latest versions.
+PACKAGES += ["cadwyn<5.5", "fastapi<0.118", "sqlalchemy<2.1", "structlog<25.5"]
+
+# Real models and a browser would need torch, Ray and Playwright a second time.
+SELECTION = ["tests/airflow", "--ignore=tests/airflow/test_model_examples.py", "--ignore-glob=*/test_ui*.py"]
+
+
+def main() -> int:
+    print(f"Preparing Airflow {OLDEST}. The first time takes a minute or two.", flush=True)
+    folder = side_environment("oldest-airflow", [*PACKAGES, "--editable", f"{ROOT}[postgres,simulator]"])
+    return subprocess.call([folder / "bin" / "python", "-m", "pytest", *(sys.argv[1:] or SELECTION)], cwd=ROOT)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

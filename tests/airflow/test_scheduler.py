@@ -1,0 +1,174 @@
+"""The examples, and a sample of the mishaps in test_chaos.py, under a real scheduler and triggerer."""
+
+import csv
+import json
+from datetime import UTC, datetime, timedelta
+from urllib.parse import quote
+
+import duckdb
+import pytest
+
+from tests.support.airflow_cases import LONG_ID, Case, label_for, score_for
+from tests.support.airflow_site import PATIENCE, running_site, side_by_side
+from tests.support.machine import ROOT
+from tests.support.postgres import PASSWORD
+
+pytestmark = pytest.mark.timeout(2 * PATIENCE)
+
+MESSAGES = ROOT / "include" / "data" / "support_messages.jsonl"
+BANKING77 = ROOT.parent / "shared" / "data" / "banking77" / "test.csv"
+CORPUS = BANKING77 if BANKING77.exists() else MESSAGES
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    with running_site(folder, LLM_BATCH_FOLDER=str(folder), LLM_BATCH_CORPUS=str(CORPUS)) as running:
+        yield running
+
+
+def test_under_a_real_scheduler(subtests, site):
+    side_by_side(
+        subtests,
+        site,
+        two_back_ends_fill_one_table_on_a_schedule_and_through_the_api,
+        the_nightly_example_loads_its_day_and_announces_the_table,
+        one_groups_results_are_the_next_groups_corpus,
+        four_workers_give_the_results_and_bill_of_one_though_one_is_killed,
+        jobs_outlive_a_clear_and_stop_when_the_task_is_marked_failed,
+        the_trigger_looks_in_the_back_ends_region_and_no_secret_is_kept,
+    )
+
+
+def rows_of(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
+
+
+def topic_of(text):
+    from dags.example_settings import TOPICS
+
+    return label_for(text.partition("\n")[0], list(TOPICS.labels))
+
+
+def two_back_ends_fill_one_table_on_a_schedule_and_through_the_api(site):
+    texts = [row["text"] for row in rows_of(CORPUS)]
+
+    def check():
+        rows = site.warehouse("SELECT text, topic_answer, sentiment_answer FROM support_messages")
+        assert sorted(rows) == sorted(
+            (text, topic_of(text), "POSITIVE" if score_for(text) > 0.5 else "NEGATIVE") for text in texts
+        )
+        assert sorted(site.bill_of("s3://lake/llm-batch/sentiment").prompts) == sorted(set(texts))
+        assert site.bill_of("s3://lake/llm-batch/topic").repeats() == {}
+
+    site.unpause("two_models")
+    (scheduled,) = site.until(lambda: site.runs("two_models", "scheduled"), "a scheduled run")
+    scheduled.ends()
+    check()
+
+    site.warehouse("DROP TABLE support_messages")
+    triggered = site.trigger("two_models")
+    triggered.ends()
+    check()
+    assert [triggered.xcom(f"{group}.collect")["sent"] for group in ("topic", "sentiment")] == [0, 0]
+
+
+def the_nightly_example_loads_its_day_and_announces_the_table(site):
+    messages, today = rows_of(MESSAGES), datetime.now(UTC).date()
+    for days in (-1, 0, 1):
+        site.put(f"support/dt={today + timedelta(days)}/part.jsonl", messages)
+    site.unpause("nightly_bedrock")
+    (run,) = site.until(lambda: site.runs("nightly_bedrock", "scheduled"), "a scheduled run")
+    run.ends()
+
+    day = site.api("GET", run.path)["logical_date"][:10]
+    loaded = site.warehouse("SELECT id, dt, urgent, summary FROM support_triage ORDER BY id")
+    assert loaded == [(row["id"], day, True, row["text"].partition("\n")[0]) for row in messages]
+    (event,) = site.api("GET", "assets/events?source_dag_id=nightly_bedrock")["asset_events"]
+    assert event["uri"] == "x-llm-batch://table/warehouse/support_triage"
+    assert event["extra"]["counts"] == {"ok": len(messages)}
+    assert event["extra"]["cost_usd"] > 0
+
+    links = site.api("GET", f"{run.path}/taskInstances/triage.infer/links")["extra_links"]
+    assert quote(run.run_id, safe="") in links["Batch report"]
+    assert "console.aws.amazon.com/bedrock" in links["AWS console"]
+    report = f"{run.xcom('triage.shard', 'llm_batch_run').removeprefix('s3://lake/')}/report.html"
+    assert b"support_triage" in site.s3.get_object(Bucket="lake", Key=report)["Body"].read()
+
+
+def one_groups_results_are_the_next_groups_corpus(site):
+    site.trigger("chain").ends()
+
+    with duckdb.connect(site.folder / "warehouse.duckdb", read_only=True) as database:
+        rows = database.execute("SELECT id, topic_answer, reply_answer FROM support_replies ORDER BY id").fetchall()
+    for (number, topic, reply), message in zip(rows, rows_of(MESSAGES), strict=True):
+        assert (number, topic) == (message["id"], topic_of(message["text"]))
+        assert topic in reply
+        assert reply.endswith(message["text"])
+
+
+def four_workers_give_the_results_and_bill_of_one_though_one_is_killed(site):
+    corpus = {"rows": 400, "distinct": 333, "files": 8, "limits": {"shard_rows": 100}}
+    one = Case(site, "one_worker", **corpus)
+    crash = {"task": "batch.scan", "index": 2, "path": "scans/2"}
+    four = Case(site, "four_workers", **corpus, crash=crash)
+    four.edit(corpus="s3://lake/one_worker/corpus/")
+    runs = one.start(), four.start("spread")
+    for run in runs:
+        run.ends()
+
+    one.assert_whole()
+    assert runs[1].task("batch.scan", "try_number", index=2) == 2
+    columns = "id, text, answer, llm_status, llm_request_id, llm_input_tokens, llm_output_tokens"
+    assert four.table(columns) == one.table(columns)
+    assert sorted(four.bill.prompts) == sorted(one.bill.prompts)
+
+
+def jobs_outlive_a_clear_and_stop_when_the_task_is_marked_failed(site):
+    """apache/airflow#36090."""
+    case = Case(site, "marked_failed", held=True)
+    run = case.start()
+    run.is_watched("batch.infer")
+    run.clear("batch.infer")
+    run.until(lambda: run.task("batch.infer", "try_number") > 1, "the next try")
+    run.reaches("batch.infer", "deferred")
+    assert [job.stop_requested for job in case.jobs] == [False, False]
+
+    run.mark_failed("batch.infer")
+    run.ends("failed")
+    assert [job.stop_requested for job in case.jobs] == [True, True]
+    assert run.xcom("batch.stop") == 2
+    status = f"{run.xcom('batch.shard').removeprefix('s3://lake/')}/status.json"
+    assert json.load(site.s3.get_object(Bucket="lake", Key=status)["Body"])["state"] == "failed"
+
+    case.release()
+    run.clear("batch.infer")
+    run.ends()
+    case.assert_whole()
+
+
+def the_trigger_looks_in_the_back_ends_region_and_no_secret_is_kept(site):
+    """apache/airflow#72144, and #21941: neither the DAG's id nor the run's is fit for a job's name."""
+    secrets = ["AKIAVIRGINIA", "virginia-secret-key", PASSWORD]
+    connection = {"login": secrets[0], "password": secrets[1], "extra": json.dumps({"region_name": "us-east-1"})}
+    site.api("POST", "connections", connection_id="virginia", conn_type="aws", **connection)
+    site.aws.create_bucket("dublin", region="eu-west-1")
+    case = Case(site, "elsewhere", bucket="dublin", held=True)
+    run = case.start(LONG_ID, run_id="manual__2026-03-01T00:00:00+00:00")
+    run.is_watched("batch.infer")
+    run.is_watched("batch.infer")
+    kept = site.metadata("SELECT kwargs FROM trigger")
+    assert "virginia" in str(kept)
+    case.release()
+    run.ends()
+
+    case.assert_whole()
+    assert {job.region for job in case.jobs} == {"eu-west-1"}
+    assert "could not be looked at" not in run.trigger_log("batch.infer")
+    for table in ("xcom", "rendered_task_instance_fields", "serialized_dag", "task_instance", "asset", "asset_event"):
+        kept += site.metadata(f"SELECT entry::text FROM {table} entry")
+    for item in site.s3.list_objects_v2(Bucket="dublin")["Contents"]:
+        kept.append(site.s3.get_object(Bucket="dublin", Key=item["Key"])["Body"].read())
+    everything = f"{kept}{run.log()}"
+    assert [secret for secret in secrets if secret in everything] == []
