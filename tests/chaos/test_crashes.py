@@ -130,7 +130,7 @@ def trial(simulator, monkeypatch, tmp_path):  # noqa: F811
 
 @pytest.mark.parametrize("set_up", [on_bedrock, on_sagemaker])
 def test_a_sample_of_crashes_loses_and_repeats_nothing(trial, set_up):
-    assert all([trial(set_up, point) for point in (37, 42, 49, 54)])
+    assert all(trial(set_up, point) for point in (37, 42, 49, 54))
 
 
 @pytest.mark.chaos

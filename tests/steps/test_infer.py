@@ -11,7 +11,8 @@ from airflow_llm_batch.domain.errors import TransientError
 from airflow_llm_batch.domain.replies import Reply
 from airflow_llm_batch.steps.collect.step import collect
 from airflow_llm_batch.steps.infer.driver import stop_jobs
-from airflow_llm_batch.steps.infer.loop import PATIENCE, Inference, infer
+from airflow_llm_batch.steps.infer.loop import Inference, infer
+from airflow_llm_batch.steps.infer.pausing import PATIENCE
 from tests.support.batches import column, finished, resumed, sharded
 from tests.support.memory_service import Jobs, answer_to
 

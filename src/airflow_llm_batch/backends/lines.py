@@ -19,6 +19,11 @@ RECORD_ID_LENGTH = 11
 
 decode_request = msgspec.json.Decoder(Request).decode
 _HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+_ESCAPES = [msgspec.json.encode(chr(code))[1:-1] for code in range(128)]
+_LEADS = pa.array([escape[:-1] for escape in _ESCAPES], pa.large_binary())
+_LAST_CHARACTERS = np.array([escape[-1] for escape in _ESCAPES], np.uint8)
+_CACHED = 1 << 18
+"""So many bytes, and the masks over them, fit the processor's cache."""
 
 
 def record_id(record: int) -> str:
@@ -72,8 +77,32 @@ def _record_ids(records: pa.Array) -> pa.Array:
 
 
 def _escape(texts: pa.Array) -> pa.Array:
-    """The inside of each text's JSON string."""
-    return pa.array([msgspec.json.encode(text)[1:-1] for text in texts.to_pylist()], pa.large_binary())
+    """The inside of each text's JSON string, with no Python object for a row.
+
+    The bytes of all texts are cut before each one that needs escaping. Every piece gets all of that byte's escape but
+    the last character in front, and the byte itself then becomes that character.
+    """
+    _, offset_buffer, data_buffer = texts.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64)[texts.offset : texts.offset + len(texts) + 1]
+    data = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
+    cuts = np.concatenate(
+        [start + _to_escape(data[start : start + _CACHED]) for start in range(0, len(data) + 1, _CACHED)]
+    )
+    pieces = _binary(np.concatenate([[0], cuts, [len(data)]]), data)
+    leads = _LEADS.take(np.concatenate([[ord(" ")], data[cuts]]))
+    escaped = np.frombuffer(_join([leads, pieces]).buffers()[2], np.uint8)
+    growth = np.cumsum(pc.binary_length(leads).to_numpy())
+    escaped[cuts + growth[1:]] = _LAST_CHARACTERS[data[cuts]]
+    bounds = offsets - offsets[0]
+    return _binary(bounds + growth[np.searchsorted(cuts, bounds)], escaped)
+
+
+def _to_escape(data: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((data < ord(" ")) | (data == ord('"')) | (data == ord("\\")))
+
+
+def _binary(offsets: np.ndarray, data: np.ndarray) -> pa.Array:
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
 def _join(parts: list[bytes | pa.Array]) -> pa.Array:

@@ -102,7 +102,8 @@ class Matching:
         """Look through the files, and return how many rows each holds. Errors count only in the run's `own` files."""
 
         def look(number: int) -> tuple[int, list[tuple[object, ...]]]:
-            source, first, found = sources[number], 0, []
+            source, first = sources[number], 0
+            found: list[tuple[object, ...]] = []
             for table in answers.read(files, source, list(dict.fromkeys(["id", "outcome", "position", *columns]))):
                 pairs = halves(table["id"].chunk(0))
                 is_answer = answers.is_answer(table).to_numpy()
@@ -134,7 +135,7 @@ class Matching:
         )
 
     def _slots(self, pairs: np.ndarray) -> np.ndarray:
-        return (pairs[:, 0] & np.uint64(len(self._sieve) - 1)).astype(np.intp)
+        return np.asarray(pairs[:, 0] & np.uint64(len(self._sieve) - 1), np.intp)
 
 
 def batches(connection: duckdb.DuckDBPyConnection, query: str) -> Iterator[pa.RecordBatch]:

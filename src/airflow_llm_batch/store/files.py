@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO, Protocol, TypeVar
+from typing import BinaryIO, Protocol, TypeVar, cast
 
 import msgspec
 
@@ -50,7 +50,10 @@ class LocalFiles:
         return (self._root / path).read_bytes()
 
     def open(self, path: str) -> BinaryIO:
-        return (self._root / path).open("rb")
+        import pyarrow as pa
+
+        # Arrow reads its own kind of file without the GIL, and into memory that it reuses.
+        return cast(BinaryIO, pa.OSFile(str(self._root / path)))
 
     def create(self, path: str, data: bytes) -> bool:
         with self._draft(path) as draft:

@@ -106,7 +106,7 @@ class S3Files:
             before_sleep=lambda state: log.warning("%s Trying again.", state.outcome and state.outcome.exception()),
             reraise=True,
         )
-        return retrying(self._try, path, operation)
+        return retrying(lambda: self._try(path, operation))
 
     def _try(self, path: str, operation: Callable[[dict[str, str]], T]) -> T:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -67,7 +68,8 @@ def open_files(uri: str, connections: Connections, access: AwsAccess) -> Files:
         return S3Files(uri.rstrip("/"), lambda: connections.aws_client("s3", access))
     if "://" in uri and not uri.startswith("file://"):
         raise ConfigError(f"The store must be an s3:// address or a folder on disk, not {uri.split('://')[0]}://.")
-    root = Path(unquote(uri.removeprefix("file://")) if uri.startswith("file://") else uri).expanduser().resolve()
+    folder = unquote(uri.removeprefix("file://")) if uri.startswith("file://") else uri
+    root = Path(os.path.expanduser(folder)).resolve()
     if obstacle := next((path for path in (root, *root.parents) if path.is_file()), None):
         raise ConfigError(f"The store {root} must be a folder, but {obstacle} is a file. Choose another store=.")
     return LocalFiles(root)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, BinaryIO
 
 from airflow_llm_batch.backends.aws.addresses import split_uri
 from airflow_llm_batch.backends.aws.errors import AWS_ERRORS, aws_errors, code_of, translate
@@ -38,19 +38,23 @@ def has_output(s3: Any, folder: str) -> bool:
 def read_blocks(s3: Any, uri: str) -> Iterator[bytes]:
     """The object in pieces that end at LF, except perhaps the last. A short download raises `TransientError`."""
     bucket, key = split_uri(uri)
-    unfinished: list[bytes | memoryview] = []
     try:
         # botocore compares what arrived with Content-Length when the stream ends.
         with closing(s3.get_object(Bucket=bucket, Key=key)["Body"]) as body:
-            while chunk := body.read(BLOCK_BYTES):
-                if end := chunk.rfind(b"\n") + 1:
-                    yield b"".join([*unfinished, memoryview(chunk)[:end]])
-                    unfinished.clear()
-                unfinished.append(chunk[end:])
+            yield from line_blocks(body)
     except AWS_ERRORS as error:
         if code_of(error) == "NoSuchKey":
             raise TransientError(f"{uri} was listed a moment ago, and is gone.") from error
         raise translate(error, f"read {uri}") from error
+
+
+def line_blocks(source: BinaryIO) -> Iterator[bytes]:
+    unfinished: list[bytes | memoryview] = []
+    while chunk := source.read(BLOCK_BYTES):
+        if end := chunk.rfind(b"\n") + 1:
+            yield b"".join([*unfinished, memoryview(chunk)[:end]])
+            unfinished.clear()
+        unfinished.append(chunk[end:])
     if last := b"".join(unfinished):
         yield last
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import BinaryIO
 
 import numpy as np
@@ -38,7 +38,7 @@ def write_results(session: Session, worker: int) -> Collected:
     with tempfile.TemporaryFile() as scratch:
         stretches, length = _sort_answers(session, files, scratch)
         number = start = 0
-        for name, file in zip(names, files or [None] * len(names), strict=True):
+        for name, file in zip_longest(names, files):
             with (
                 parquet.writing(run.files, run.path(name), layout.schema, repetitive=repetitive) as writer,
                 Background() as background,

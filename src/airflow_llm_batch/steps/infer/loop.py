@@ -6,20 +6,20 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import cached_property
 
 from airflow_llm_batch.backends.base import Engine, JobBackend
 from airflow_llm_batch.domain.errors import BusyError, ConfigError, QualityError, TransientError, UnreachableError
 from airflow_llm_batch.domain.jobs import Target
-from airflow_llm_batch.steps.costs import total
 from airflow_llm_batch.steps.infer import situation as actions
 from airflow_llm_batch.steps.infer.decide import budget_error, decide, object_to
 from airflow_llm_batch.steps.infer.direct import Spell
 from airflow_llm_batch.steps.infer.driver import Driver, RefusedError
 from airflow_llm_batch.steps.infer.examples import unusable_examples
 from airflow_llm_batch.steps.infer.harvest import harvest
-from airflow_llm_batch.steps.infer.progress import Progress, Wait, Watched
+from airflow_llm_batch.steps.infer.pausing import pause, progress_of
+from airflow_llm_batch.steps.infer.progress import Wait
 from airflow_llm_batch.steps.infer.regroup import regroup
 from airflow_llm_batch.steps.infer.rivals import Overlaps, rivals
 from airflow_llm_batch.steps.infer.situation import Flight, Situation, Standing, Terms
@@ -29,9 +29,6 @@ from airflow_llm_batch.store.entries import Close, Open
 from airflow_llm_batch.store.records import Lot, dollars
 
 log = logging.getLogger(__name__)
-
-PATIENCE = timedelta(minutes=15)
-"""How long a job service may keep failing before the task does."""
 
 _HARVESTERS = 2
 
@@ -83,13 +80,13 @@ class Inference:
                         self._round = regroup(self._session, self._round, self._overlaps, carve)
                         self._overlapping = frozenset()
                     case actions.Pause():
-                        return self._wait(poll, seen, troubled_since)
+                        return pause(seen, poll.trouble, troubled_since)
                     case actions.Fail(QualityError() as error):
                         raise QualityError(f"{error}\n{unusable_examples(self._session)}")
                     case actions.Fail(error):
                         raise error
                     case actions.Done():
-                        self._progress(seen).report()
+                        progress_of(seen).report()
                         if seen.standing.remaining:
                             log.warning("%s requests stay pending, for a later run.", f"{seen.standing.remaining:,}")
                         return None
@@ -229,7 +226,7 @@ class Inference:
 
     def _carry_on(self) -> bool:
         standing, deadline = self._stand(), self._terms.deadline
-        self._progress(Situation(now=self._clock(), terms=self._terms, standing=standing, flights=())).report()
+        progress_of(Situation(now=self._clock(), terms=self._terms, standing=standing, flights=())).report()
         in_time = deadline is None or self._clock() < deadline
         return in_time and (standing.pilot_waiting or object_to(self._terms, standing.closes) is None)
 
@@ -237,37 +234,6 @@ class Inference:
         return self._terms.plan.answered > 0 or any(
             close.tally.answered and close.scope == self._session.spec.scope
             for _, close in self._log.ledger.ended_since(self._session.spec.position)
-        )
-
-    def _progress(self, seen: Situation) -> Progress:
-        standing = seen.standing
-        return Progress(
-            rows=self._terms.plan.rows,
-            requests=self._terms.plan.new,
-            remaining=standing.remaining,
-            failed=sum(close.tally.failed for close in standing.closes),
-            jobs_ended=sum(close.ending not in ("direct", "unsent") for close in standing.closes),
-            shards_waiting=len(standing.ready),
-            cost_usd=total([close.cost_usd for close in standing.closes]),
-        ).with_jobs([flight.status for flight in seen.flights])
-
-    def _wait(self, poll: _Poll, seen: Situation, troubled_since: datetime | None) -> Wait:
-        progress, limits = self._progress(seen), self._terms.limits
-        progress.report()
-        troubled_since = (troubled_since or seen.now) if poll.trouble else None
-        if troubled_since and seen.now - troubled_since >= PATIENCE:
-            raise TransientError(f"The service has been failing since {troubled_since:%H:%M} UTC: {poll.trouble}")
-        watched = [flight for flight in seen.flights if flight.job and not flight.trouble]
-        alarms = [self._terms.deadline, _money_runs_out(seen)]
-        if poll.crowded or len(watched) < len(seen.flights):
-            alarms.append(seen.now + timedelta(seconds=limits.poll_seconds))
-        unsent = any(lot.records >= self._terms.min_records for lot in seen.standing.ready)
-        return Wait(
-            jobs=[Watched(flight.job, flight.open.target) for flight in watched if flight.job],
-            until=min((alarm for alarm in alarms if alarm and alarm > seen.now), default=None),
-            progress=progress,
-            submitted=not unsent and all(flight.job or not flight.own for flight in seen.flights),
-            troubled_since=troubled_since,
         )
 
 
@@ -295,13 +261,3 @@ def _terms(session: Session) -> Terms:
         answers_directly=session.answers_directly,
         proven=session.selection.proven,
     )
-
-
-def _money_runs_out(seen: Situation) -> datetime | None:
-    """When the instances now running will have used up the budget."""
-    own, budget = [flight for flight in seen.flights if flight.own], seen.terms.limits.max_cost_usd
-    hourly = seen.terms.tariff.instances * sum(flight.open.price.instance_hour for flight in own if flight.open.price)
-    if budget is None or not hourly:
-        return None
-    left = budget - seen.standing.spent - sum(flight.running_cost for flight in own)
-    return seen.now + timedelta(hours=min(left / hourly, 24 * 365))

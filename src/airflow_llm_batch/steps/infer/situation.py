@@ -45,7 +45,9 @@ class Standing:
         for _, close in ledger.ended_since(current.position):
             begun[close.source] = begun.get(close.source, 0) + close.tally.answered + close.tally.failed
         driven = {shard.id: shard for shard in ledger.in_flight.values() if shard.run == spec.id}
-        ready, held, owing, stale = [], [], [], set()
+        ready: list[Lot] = []
+        held: list[Lot] = []
+        owing, stale = [], set()
         remaining, pilot_waiting = 0, False
         for lot in current.lots:
             if (ended := ledger.ended.get(lot.shard)) and ended.close:

@@ -86,7 +86,7 @@ def _begin(
         corpus=corpus.describe(),
         key=tuple(corpus.keys),
         keep=tuple(name for name in corpus.keep if name not in corpus.keys),
-        template=prompt.template,
+        template=str(prompt.template),
         variables=variables,
         documents=prompt.documents,
         recipe=recipe,

@@ -1,0 +1,36 @@
+"""Run the named benchmarks, or all of them, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+
+from tests.support.machine import LOOPBACK_ONLY
+
+NAMES = (
+    "pipeline",
+    "through_s3",
+    "ten_million",
+    "large_store",
+    "many_shards",
+    "postgres_load",
+    "http_runner",
+    "local_model",
+)
+
+
+def main() -> int:
+    chosen = sys.argv[1:] or NAMES
+    if unknown := set(chosen) - set(NAMES):
+        sys.exit(f"There is no benchmark {', '.join(sorted(unknown))}. Choose from: {' '.join(NAMES)}")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | LOOPBACK_ONLY
+    failed = []
+    for name in chosen:
+        print(f"\n== {name}", flush=True)
+        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment).returncode:
+            failed.append(name)
+    if failed:
+        print(f"\nFailed: {', '.join(failed)}")
+    return bool(failed)
+
+
+sys.exit(main())

@@ -1,0 +1,80 @@
+"""Shard, harvest and collect through S3, which is SeaweedFS on loopback, against llmbo-bedrock."""
+
+import argparse
+import os
+import subprocess
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.measure import call, measure, require, scratch, show, verdict
+from benchmarks.night import night
+from benchmarks.pipeline import DOCUMENT_BYTES
+from tests.support.machine import LOOPBACK_ONLY, free_port, program, side_environment, wait_for
+
+BUCKETS = ("ours", "llmbo")
+
+
+@contextmanager
+def seaweed(folder: Path) -> Iterator[str]:
+    services = ("master", "volume", "filer", "s3")
+    ports = {f"{service}.port{kind}": free_port() for service in services for kind in ("", ".grpc")}
+    command = [
+        program("weed"), "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false",
+        "-master.peers=none", "-s3", "-s3.port.iceberg=0", "-volume.max=0", "-master.volumeSizeLimitMB=1024",
+        "-volume.preStopSeconds=0", *(f"-{name}={port}" for name, port in ports.items()),
+    ]  # fmt: skip
+    url = f"http://127.0.0.1:{ports['s3.port']}"
+
+    def make(bucket: str) -> bool:
+        try:
+            return urllib.request.urlopen(urllib.request.Request(f"{url}/{bucket}", method="PUT")).status == 200
+        except OSError:
+            return False
+
+    with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server:
+        try:
+            for bucket in BUCKETS:
+                wait_for(lambda bucket=bucket: make(bucket), "SeaweedFS")
+            yield url
+        finally:
+            server.kill()
+
+
+def download(source: str, target: str) -> None:
+    import fsspec
+
+    fsspec.filesystem("s3").get(f"{source}*.parquet", f"{target}/")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    rows = parser.parse_args().rows
+    corpus = call("corpus.parquet", rows, DOCUMENT_BYTES)
+    python = str(side_environment("llmbo", ["llmbo-bedrock==0.2.4", "pyarrow"]) / "bin/python")
+    with scratch() as data, scratch() as own, scratch() as peer, seaweed(data) as url:
+        (config := data / "aws-config").write_text("[default]\n")
+        profile = {"AWS_PROFILE": "default", "AWS_CONFIG_FILE": str(config)}
+        os.environ.update(LOOPBACK_ONLY | profile | {"AWS_ENDPOINT_URL": url})
+        sharded, finished = night(corpus, "s3://ours/store")
+        pushed = measure("peers.llmbo_shard", corpus, "llmbo", peer, python=python)
+        call("model.answer_files", "s3://llmbo/input/*.jsonl", [("/input/", "/output/job/")])
+        loaded = measure("peers.llmbo_collect", "llmbo", pushed.value, peer, python=python)
+        call("through_s3.download", finished.value["results"], own)
+        require(call("model.rows_in_common", f"{own}/*.parquet", f"{peer}/*.parquet") == rows, "the results agree")
+    show(
+        {
+            "shard": sharded,
+            "harvest and collect": finished,
+            "llmbo-bedrock: prepare and upload": pushed,
+            "llmbo-bedrock: download and parse": loaded,
+        }
+    )
+    verdict("both, against llmbo-bedrock", (pushed + loaded).seconds / (sharded + finished).seconds, "x", least=3)
+    verdict("our peak memory", (sharded + finished).peak_mb, " MB", most=1000)
+
+
+if __name__ == "__main__":
+    main()
