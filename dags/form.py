@@ -46,8 +46,8 @@ SCHEMA = {
 }
 
 
-def field(section: str, title: str, default: object, help_text: str, **rules: object) -> Param:
-    return Param(default, section=section, title=title, description_md=help_text, **rules)
+def field(section: str | None, title: str, default: object, help_text: str, **rules: object) -> Param:
+    return Param(default, title=title, description_md=help_text, **rules, **({"section": section} if section else {}))
 
 
 def names(section: str, title: str, default: list[str], help_text: str) -> Param:
@@ -58,41 +58,42 @@ def choice(section: str, title: str, options: dict[str, str], help_text: str) ->
     return field(section, title, next(iter(options)), help_text, type="string", enum=[*options], values_display=options)
 
 
-ROWS, ASK, ANSWER, MODEL, RUN = "1. Rows", "2. Prompt", "3. Answer", "4. Model", "5. Budget and table"
+# The fields with no section are those that show when the form opens.
+FIRST, ROWS, ANSWER, MODEL, RUN = None, "Rows", "Answer", "Model", "Budget and table"
+OPTIONAL_TEXT = ["null", "string"]
 FORM = {
     "corpus": field(
-        ROWS,
+        FIRST,
         "Corpus",
         "support_messages.jsonl",
         f"A CSV, JSONL or Parquet file, folder or glob: a name in `include/data`, or an address under `{ROOTS[-1]}`.",
         type="string",
         minLength=1,
     ),
-    "key": field(
-        ROWS, "Key", "id", "The column that identifies a row. Empty numbers the rows.", type=["null", "string"]
-    ),
-    "keep": names(ROWS, "Columns to keep", ["text"], "Copied into the results, one a line."),
-    "row_limit": field(ROWS, "Row limit", None, "Read only this many rows.", type=["null", "integer"], minimum=1),
     "prompt": field(
-        ASK,
+        FIRST,
         "Prompt",
         "A customer wrote: {{ text }}\n\nWhat is this message about?",
-        "`{{ column }}` stands for that column of each row. The labels or the schema are added for you.",
+        "`{{ column }}` stands for that column of each row. The labels or the schema, under Answer, are added for you.",
         type="string",
         format="multiline",
         minLength=1,
     ),
-    "max_tokens": field(ASK, "Longest answer", 64, "In tokens.", type="integer", minimum=1),
+    "plan_only": field(FIRST, "Plan only", False, "Show the rows, tokens and cost, and buy nothing.", type="boolean"),
+    "key": field(ROWS, "Key", "id", "The column that identifies a row. Empty numbers the rows.", type=OPTIONAL_TEXT),
+    "keep": names(ROWS, "Columns to keep", ["text"], "Copied into the results. One on each line."),
+    "row_limit": field(ROWS, "Row limit", None, "Read only this many rows.", type=["null", "integer"], minimum=1),
     "answer": choice(ANSWER, "Kind of answer", ANSWERS, "An answer that does not fit is marked, never guessed."),
-    "labels": names(ANSWER, "Labels", [*TOPICS.labels], "One a line."),
-    "schema": field(ANSWER, "JSON Schema", SCHEMA, "Each property becomes a column.", type=["null", "object"]),
+    "labels": names(ANSWER, "Labels", [*TOPICS.labels], "For *One of the labels*. One on each line."),
+    "schema": field(ANSWER, "JSON Schema", SCHEMA, "For *Fields*. Each becomes a column.", type=["null", "object"]),
+    "max_tokens": field(ANSWER, "Longest answer", 64, "In tokens.", type="integer", minimum=1),
     "backend": choice(MODEL, "Back end", BACKENDS, "In the example stack, AWS is simulated and costs nothing."),
     "model": field(
         MODEL,
         "Model",
         None,
         f"By default `{BEDROCK_MODEL}` on Bedrock, `{SAGEMAKER_MODEL}` on SageMaker, `{LOCAL_MODEL}` on the worker.",
-        type=["null", "string"],
+        type=OPTIONAL_TEXT,
     ),
     "budget": field(
         RUN,
@@ -107,9 +108,8 @@ FORM = {
         "Table",
         "form_results",
         "Upserted by key, through the connection `warehouse`. Empty keeps the results as Parquet only.",
-        type=["null", "string"],
+        type=OPTIONAL_TEXT,
     ),
-    "plan_only": field(RUN, "Plan only", False, "Show the rows, tokens and cost, and buy nothing.", type="boolean"),
 }
 
 

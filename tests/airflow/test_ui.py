@@ -1,0 +1,239 @@
+"""The form and the report tab, in Chromium, against a real Airflow."""
+
+import json
+import re
+from contextlib import ExitStack
+from urllib.parse import quote, unquote
+
+import httpx
+import psycopg
+import pytest
+from playwright.sync_api import expect
+
+from airflow_llm_batch.simulator.api import Fate, Quotas, Simulator
+from scripts.airflow_home import AirflowHome
+from scripts.services import Services
+from tests.support.airflow_site import PATIENCE, DagRun, Site
+from tests.support.browser import chromium, log_in
+from tests.support.machine import ROOT
+from tests.support.postgres import running_postgres
+
+pytestmark = pytest.mark.timeout(2 * PATIENCE)
+
+STORE = "s3://lake/llm-batch/form"
+SCRIPT = "<script>window.top.injected = 1</script><img src=x onerror='window.top.injected = 1'>"
+SECRET = "s3cr3t-of-this-test"
+USERS = {"admin": "admin", "only-form": "viewer", "only-other": "viewer"}
+SLOW_MS = 180_000
+
+
+def model(question):
+    number = int(re.search(r"review (\d+)", question.text)[1])
+    return SCRIPT if number == 7 else "happy" if number % 4 else "angry"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ui")
+    (dags := folder / "dags").mkdir()
+    for name in ("form.py", "example_settings.py"):
+        (dags / name).symlink_to(ROOT / "dags" / name)
+    (folder / "secret.txt").write_text(f"text\n{SECRET}\n")
+    (folder / "secret.json").write_text(json.dumps({"const": SECRET}))
+    with ExitStack() as stack:
+        postgres = stack.enter_context(running_postgres())
+        aws = stack.enter_context(Simulator(model, quotas=Quotas(min_records=1)))
+        metadata, warehouse = (postgres.uri(postgres.create_database(name)) for name in ("airflow", "warehouse"))
+        settings = {
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": metadata.replace("postgresql:", "postgresql+psycopg2:"),
+            "AIRFLOW__CORE__AUTH_MANAGER": "tests.support.per_dag_auth.PerDagAuthManager",
+            "AIRFLOW__CORE__PLUGINS_FOLDER": str(ROOT / "plugins"),
+            "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "300",
+            "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
+            "AIRFLOW_CONN_WAREHOUSE": warehouse,
+            "AIRFLOW_CONN_VAULT": f"http://user:{SECRET}@127.0.0.1",
+            "AIRFLOW_VAR_TOKEN": SECRET,
+            "LLM_BATCH_FOLDER": str(folder),
+        }
+        services = stack.enter_context(
+            Services(AirflowHome(folder / "airflow", dags=dags, settings=settings), users=USERS)
+        )
+        databases = [stack.enter_context(psycopg.connect(uri, autocommit=True)) for uri in (metadata, warehouse)]
+        site = stack.enter_context(Site(folder, services, aws, *databases))
+        # Only this connection leads to the simulator, so the API server has to use it as the tasks do.
+        extra = json.dumps({"endpoint_url": aws.url, "region_name": "us-east-1"})
+        site.api("POST", "connections", connection_id="aws_default", conn_type="aws", extra=extra)
+        site.put("reviews.jsonl", [{"id": n, "text": f"review {n}"} for n in range(200)])
+        site.unpause("form")
+        yield site
+
+
+@pytest.fixture(scope="module")
+def page(site):
+    with chromium() as browser:
+        page = browser.new_page(color_scheme="null", viewport={"width": 1440, "height": 1000})
+        page.set_default_timeout(SLOW_MS)
+        expect.set_options(timeout=SLOW_MS)
+        log_in(page, site.services.url, "admin", site.services.passwords["admin"])
+        yield page
+
+
+@pytest.fixture(scope="module")
+def finished(site, page):
+    """A run that was typed into the form, and watched in its tab from running to finished."""
+    site.held.add(STORE)
+    site.aws.faults.next_jobs(Fate.partial(120))
+    site.aws.faults.fail_records(lambda prompt: "review 13." in prompt, message="The input is malformed.")
+    page.goto(f"{site.services.url}/dags/form")
+    page.get_by_role("button", name="Trigger").first.click()
+    form = page.get_by_role("dialog")
+    typed = {
+        None: {"corpus": "s3://lake/reviews.jsonl", "prompt": "Judge {{ text }}."},
+        "Rows": {"row_limit": "150"},
+        "Answer": {"labels": "happy\nangry"},
+        "Budget and table": {"budget": "1", "table": "moods"},
+    }
+    for section, fields in typed.items():
+        if section:
+            form.get_by_role("button", name=section, exact=True).click()
+        for name, value in fields.items():
+            form.locator(f"[name=element_{name}]").fill(value)
+            form.locator(f"[name=element_{name}]").blur()
+    form.get_by_role("button", name="Trigger").click()
+    page.wait_for_url("**/runs/**")
+    run = DagRun(site, "form", unquote(page.url.partition("/runs/")[2].split("/")[0]))
+    page.get_by_role("link", name="Batch report").click()
+
+    report = page.frame_locator("iframe")
+    run.reaches("batch.infer", "deferred")
+    expect(report.locator("#jobs")).to_contain_text("In flight")
+    expect(report.locator("#state")).to_have_text("Running")
+    expect(report.locator("#progress")).to_contain_text("in flight 150")
+    site.held.clear()
+    run.ends()
+    expect(report.locator("main")).to_contain_text("Loaded 150 rows into moods.")
+    expect(report.locator("#state")).to_have_text("Finished")
+    return run
+
+
+@pytest.fixture(scope="module")
+def planned(site):
+    run = site.trigger("form", conf={"plan_only": True})
+    run.ends()
+    return run
+
+
+def report_of(run, user="admin", **params):
+    services, headers = run.site.services, {}
+    if user:
+        login = {"username": user, "password": services.passwords[user]}
+        token = httpx.post(f"{services.url}/auth/token", json=login, trust_env=False, timeout=120).json()
+        headers = {"Authorization": f"Bearer {token['access_token']}"}
+    url = f"{services.url}/llm-batch/dags/{run.dag_id}/runs/{quote(run.run_id, safe='')}"
+    return httpx.get(url, params=params, headers=headers, trust_env=False, timeout=120)
+
+
+def open_tab(page, run):
+    link = links_of(run, "batch.shard")["Batch report"]
+    page.goto(run.site.services.url + link)
+    return page.frame_locator("iframe")
+
+
+def links_of(run, task_id):
+    return run.site.api("GET", f"{run.path}/taskInstances/{task_id}/links")["extra_links"]
+
+
+def test_what_was_typed_into_the_form_is_run_and_reported(site, page, finished):
+    counts = site.warehouse("SELECT answer, llm_status, count(*) FROM moods GROUP BY 1, 2")
+    assert set(counts) == {("happy", "ok", 110), ("angry", "ok", 38), (None, "invalid", 1), (None, "error", 1)}
+    report = open_tab(page, finished)
+    expect(report.locator("#labels")).to_contain_text(re.compile(r"happy\s*110.*angry\s*38", re.DOTALL))
+    expect(report.locator("#jobs")).to_contain_text(re.compile(r"PartiallyCompleted.*30 to retry"))
+    expect(report.locator("#errors")).to_contain_text("The input is malformed.")
+    assert report.locator("meta[http-equiv=refresh]").count() == 0
+
+    key = finished.xcom("batch.shard").removeprefix("s3://lake/") + "/report.html"
+    assert "Loaded 150 rows into moods." in site.s3.get_object(Bucket="lake", Key=key)["Body"].read().decode()
+
+
+def test_markup_in_an_answer_shows_as_text(page, finished):
+    report = open_tab(page, finished)
+    expect(report.locator("#errors")).to_contain_text(SCRIPT)
+    assert report.locator("script, img").count() == 0
+    assert page.evaluate("window.injected") is None
+
+
+def test_the_tab_follows_the_theme_that_was_chosen_in_airflow(page, finished):
+    for theme, background in (("dark", "rgb(15, 19, 27)"), ("light", "rgb(245, 246, 248)")):
+        page.evaluate("theme => localStorage.setItem('theme', theme)", theme)
+        expect(open_tab(page, finished).locator("body")).to_have_css("background-color", background)
+
+
+def test_a_task_links_to_its_job_in_the_aws_console(site, finished):
+    (job,) = site.jobs_of(STORE)
+    console = "https://console.aws.amazon.com/bedrock/home?region=us-east-1#/batch-inference/"
+    assert links_of(finished, "batch.infer")["AWS console"] == console + quote(job.arn, safe="")
+
+
+def test_only_users_with_that_dags_permission_see_the_report(finished):
+    replies = {user: report_of(finished, user) for user in (None, "only-other", "only-form")}
+    assert {user: reply.status_code for user, reply in replies.items()} == {
+        None: 401,
+        "only-other": 403,
+        "only-form": 200,
+    }
+    assert [user for user, reply in replies.items() if "review 7" in reply.text] == ["only-form"]
+    assert "default-src 'none'" in replies["only-form"].headers["Content-Security-Policy"]
+
+
+def test_a_dag_run_that_does_not_exist_has_no_report(site, finished):
+    for dag_id, run_id in (("form", "nothing"), ("other", finished.run_id), ("~", finished.run_id)):
+        assert report_of(DagRun(site, dag_id, run_id)).status_code == 404
+
+
+def test_plan_only_shows_the_cost_and_buys_nothing(site, page, planned):
+    report = open_tab(page, planned)
+    expect(report.locator("#state")).to_have_text("Plan only")
+    expect(report.locator("#plan")).to_contain_text(re.compile(r"Rows\s*120.*Expected cost\s*\$0\.\d+", re.DOTALL))
+    assert not [prompt for prompt in site.aws.bill.prompts if "A customer wrote" in prompt]
+
+
+def test_an_xcom_cannot_point_the_report_at_another_runs_rows(site, finished, planned):
+    entries = f"{planned.path}/taskInstances/batch.load/xcomEntries"
+    site.api("POST", entries, key="llm_batch_run", value=finished.xcom("batch.shard"))
+    site.api("POST", entries, key="llm_batch_store", value={"conn_id": "aws_default"})
+    try:
+        refused, own = report_of(planned, batch="batch.load"), report_of(planned, batch="batch")
+    finally:
+        site.metadata("DELETE FROM xcom WHERE run_id = %s AND task_id = 'batch.load' RETURNING 1", planned.run_id)
+    assert refused.status_code == 403
+    assert "did not begin" in refused.text
+    assert "review 7" not in refused.text
+    assert "Plan only" in own.text
+    assert 'href="?batch=batch.load"' in own.text
+
+
+def test_the_form_reaches_no_file_variable_or_secret(site, subtests):
+    secret, schema = site.folder / "secret.txt", {"$ref": (site.folder / "secret.json").as_uri()}
+    attempts = [
+        ({"prompt": "{{ var.value.token }} {{ conn.vault.password }}"}, "no column &#39;var&#39;"),
+        ({"prompt": f"{{% include '{secret}' %}}"}, "refers to another file"),
+        ({"prompt": "{{ text.__class__.__init__.__globals__.os.environ }}"}, "is not allowed"),
+        ({"corpus": "../" * 20 + str(secret), "key": None}, "reads corpora only under"),
+        ({"corpus": "{{ var.value.token }}.csv"}, "{{ var.value.token }}.csv"),
+        ({"answer": "schema", "schema": {"type": "object", "properties": {"x": schema}}}, "Nothing is ever fetched"),
+    ]
+    bought = len(site.aws.bill)
+    for run, conf, message in [(site.trigger("form", conf=conf), conf, message) for conf, message in attempts]:
+        with subtests.test(str(conf)):
+            run.ends("failed")
+            shown = report_of(run).text
+            assert "The batch could not begin" in shown
+            assert message in shown
+            assert SECRET not in shown + run.log()
+    assert len(site.aws.bill) == bought
+
+
+def test_the_plugin_is_registered_once(site):
+    assert [plugin["name"] for plugin in site.api("GET", "plugins")["plugins"]].count("llm_batch") == 1
+    assert site.api("GET", "plugins/importErrors")["import_errors"] == []
