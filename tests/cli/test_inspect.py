@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import uuid
 from pathlib import Path
 
 import pyarrow as pa
@@ -102,6 +103,31 @@ def test_explain_takes_keys_of_any_type_and_of_several_columns(command, server):
     assert command("explain", '"a,b",2026-03-01,1.5', "--json").json["raw"] == "echo: one"
     assert "give 3 values" in command("explain", "a", code=2).err
     assert "has no row" in command("explain", "a,never,x", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        (pa.array([1], pa.timestamp("ns", "UTC")), "1970-01-01 00:00:00.000000001+00:00"),
+        (pa.array([uuid.UUID(int=7).bytes], pa.uuid()), str(uuid.UUID(int=7))),
+        (pa.array([datetime.time(9, 30)]), "09:30:00"),
+        (pa.array([-5]), "-5"),
+    ],
+    ids=["nanoseconds", "uuid", "time", "negative"],
+)
+def test_a_key_is_explained_as_a_run_shows_it(command, server, key, text):
+    far = pa.array([3_000_000], pa.date32())
+    pq.write_table(pa.table({"k": key, "far": far, "text": ["one"]}), "rows.parquet")
+    shown = command("run", "rows.parquet", *ASK, "--key", "k", "--keep", "far", "--out", "o.csv", *server.flags).out
+    assert shown.splitlines()[1].startswith(f"{text}  10183-")
+    assert command("explain", text, "--json").json["status"] == "ok"
+
+
+def test_explain_passes_over_a_run_that_failed_before_it_had_rows(command, server):
+    command("run", rows_file(2), *ASK, "--key", "id", *server.flags)
+    command("run", rows_file([{"id": None, "text": "a"}]), *ASK, "--key", "id", *server.flags, code=2)
+    assert command("explain", 1, "--json").json["raw"] == "echo: row 1"
+    assert "The key column 'id' has no value" in command("status").out
 
 
 def test_a_row_number_in_two_files_needs_the_files_name(command, server):

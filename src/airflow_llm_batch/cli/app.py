@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 
 from airflow_llm_batch.cli import exits
 from airflow_llm_batch.cli.arguments import UsageError, build_parser, flags_of
 from airflow_llm_batch.cli.screen import Screen
-from airflow_llm_batch.domain.errors import LLMBatchError
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError
 
 # Errors speak of Python's arguments: `Corpus(limit=)`, `key=`, `max_cost_usd`.
 _SETTING = re.compile(r"\b([a-z_]+)=|\b(max_[a-z_]+)")
@@ -35,6 +35,7 @@ def _run(words: list[str], screen: Screen) -> int:
     try:
         args = build_parser().parse_args(words)
         flags = flags_of(args)
+        _refuse_undecodable(word for word in words if word != getattr(args, "source", None))
         # Each command brings its own libraries, so that `--help` waits for none of them.
         module, function = args.command.split(":")
         code: int = getattr(import_module(f"{__package__}.{module}"), function)(args, screen)
@@ -49,6 +50,13 @@ def _run(words: list[str], screen: Screen) -> int:
     except OSError as error:
         return screen.fail(error, exits.STORAGE)
     return code
+
+
+def _refuse_undecodable(words: Iterable[str]) -> None:
+    """Python hands over bytes that are not in the terminal's encoding as lone surrogates, which no file can hold."""
+    for word in words:
+        if re.search("[\ud800-\udfff]", word):
+            raise ConfigError(f"The argument {word!r} is not valid text. Set the terminal and LANG to UTF-8.")
 
 
 def _as_flags(message: str, flags: set[str]) -> str:

@@ -177,13 +177,13 @@ def _batch_options(parser: argparse.ArgumentParser, *, optional: bool = False) -
     add = parser.add_argument_group("for any batch").add_argument
     add("--store", metavar="URI", help=f"the folder that keeps the answers (default for a corpus: {DEFAULT_STORE})")
     add("--context", type=_pair, action="append", metavar="NAME=VALUE", help="fills {{ ds }} and the like; repeatable")
-    add("--limit", type=int, metavar="N", help="read only this many rows")
+    add("--limit", type=_count, metavar="N", help="read only this many rows")
     add("--resend", type=_names, metavar="STATUSES", help="buy answers with these statuses again, such as invalid")
     add("--max-cost-usd", type=float, metavar="USD", help="the most that the run may spend")
     add("--max-error-rate", type=float, metavar="SHARE", help="the share of rows that may lack a usable answer")
-    add("--max-jobs", type=int, metavar="N", help="the most jobs in flight")
-    add("--max-attempts", type=int, metavar="N", help="tries for each request")
-    add("--shard-rows", type=int, metavar="N", help="the most records in a job")
+    add("--max-jobs", type=_count, metavar="N", help="the most jobs in flight")
+    add("--max-attempts", type=_count, metavar="N", help="tries for each request")
+    add("--shard-rows", type=_count, metavar="N", help="the most records in a job")
     add("--shard-mb", type=float, metavar="MB", help="the largest shard")
     add("--deadline", type=_duration, metavar="TIME", help="stop after this long, such as 90m; the rest stays pending")
     add("--poll-seconds", type=float, metavar="S", help="the time between looks at running jobs")
@@ -204,7 +204,7 @@ def _defining_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         prompt("--prompt", metavar="TEMPLATE", help="Jinja over the row's columns, such as 'Summarise: {{ text }}'"),
         prompt("--prompt-file", metavar="FILE", help="a file that holds the template"),
         ask("--system", metavar="TEXT", help="the system message"),
-        ask("--max-tokens", type=int, metavar="N", help="the longest answer"),
+        ask("--max-tokens", type=_count, metavar="N", help="the longest answer"),
         ask("--temperature", type=float, metavar="T", help="not sent unless given"),
         output("--labels", type=_names, metavar="A,B", help="the answer is one of these"),
         output("--schema", metavar="FILE", help="the answer is an object that fits this JSON Schema"),
@@ -216,7 +216,7 @@ def _defining_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         read("--format", help="parquet, jsonl, json, csv or tsv, if the name and content do not say"),
         read("--encoding", help="if not UTF-8, UTF-16 or Windows-1252"),
         read("--delimiter", metavar="CHARACTER", help="between the cells of a CSV file"),
-        read("--header-line", type=int, metavar="N", help="the line of a CSV file that names the columns"),
+        read("--header-line", type=_count, metavar="N", help="the line of a CSV file that names the columns"),
         read("--quoted", action=argparse.BooleanOptionalAction, help="whether double quotes enclose CSV cells"),
         model("--backend", choices=BACKENDS, metavar="NAME", help="%(choices)s (default: local)"),
         model("--model", help="default for local: google/flan-t5-base"),
@@ -241,8 +241,8 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 0")
+    if not re.fullmatch(r"[0-9]{1,15}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of up to 15 digits")
     return int(text)
 
 

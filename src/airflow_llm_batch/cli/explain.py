@@ -33,9 +33,9 @@ _OUTCOMES = {"retry": "no answer", "sunk": "lost with its file", "open": "in fli
 
 def explain(args: Namespace, screen: Screen) -> int:
     place = Place(args)
-    run = place.run()
+    run = place.run(with_rows=True)
     spec, row = run.spec, find_row(run, args.key)
-    request, result = row[rows.REQUEST_ID], find_result(run, row) or {}
+    request, result = row[rows.REQUEST_ID], find_result(run, args.key) or {}
     attempts = find_attempts(place.store, run, request) if request else []
     sent = find_line(place.store, (attempt.shard for attempt in reversed(attempts)), request)
     prompt = _prompt_in(sent, spec.recipe) or (_rendered_again(place, run, request) if request else None)
@@ -129,7 +129,7 @@ def _rendered_again(place: Place, run: Run, request: bytes) -> str | None:
         survey = run.need("survey.json", Survey, "shard")
         if any(piece.format == "frame" for piece in survey.pieces):
             return None
-        corpus = Corpus(**{**spec.corpus, "key": None, "keep": ()})
+        corpus = Corpus(**{name: value for name, value in spec.corpus.items() if name not in ("key", "keep")})
         for chunk in read(corpus, survey, survey.pieces, template.fields, place.connections):
             rendered = template.render(chunk.fields, len(chunk.kept))
             found = ids.many(rendered.text, rendered.documents)

@@ -6,6 +6,7 @@ import csv
 import os
 import re
 from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Export:
         self._path = writable(name)
         if self._path.suffix.lower() not in _WRITERS:
             raise ConfigError(f"--out takes a file that ends in .csv, .jsonl or .parquet, not {name!r}.")
-        source = Path(str(corpus.uri).removeprefix("file://")).expanduser().resolve()
+        source = Path(os.path.expanduser(str(corpus.uri).removeprefix("file://"))).resolve()
         if source in (self._path, *self._path.parents) or self._path.match(str(source)):
             raise ConfigError(f"--out {name} is the corpus, or would be read as part of it. Write it somewhere else.")
 
@@ -46,7 +47,7 @@ class Export:
 def writable(name: str) -> Path:
     if "://" in name:
         raise ConfigError("--out takes a path on this machine, not a URI.")
-    path = Path(name).expanduser().resolve()
+    path = Path(os.path.expanduser(name)).resolve()
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ConfigError(f"--out {name} must be a file in a folder that exists and can be written to.")
     return path
@@ -59,7 +60,18 @@ def result_tables(summary: Summary) -> Iterator[pa.Table]:
 
 def python_rows(table: pa.Table) -> Iterator[dict[str, Any]]:
     for batch in table.to_batches(_SLICE_ROWS):
-        yield from batch.to_pylist(maps_as_pydicts="lossy")
+        columns = zip(*map(_python_values, batch.columns), strict=True)
+        yield from (dict(zip(batch.schema.names, values, strict=True)) for values in columns)
+
+
+def _python_values(column: pa.Array) -> list[Any]:
+    values: list[Any]
+    try:
+        values = column.to_pylist(maps_as_pydicts="lossy")
+    except (OverflowError, ValueError):  # a date beyond Python's year 9999
+        values = [value.to_string(skip_new_lines=True) for value in map(column.slice, range(len(column)), repeat(1))]
+        values = [None if text == "[null]" else text[1:-1] for text in values]
+    return values
 
 
 def _write_parquet(path: Path, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:

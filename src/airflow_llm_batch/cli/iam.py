@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from argparse import Namespace
 from pathlib import Path
@@ -40,7 +41,7 @@ def iam(args: Namespace, screen: Screen) -> int:
             screen.say(f"# {name}.json: {_PURPOSES[name]}", "bold")
             screen.say(to_json(policy, indent=2) + "\n")
         return exits.OK
-    folder = Path(args.out).expanduser()
+    folder = Path(os.path.expanduser(args.out))
     folder.mkdir(parents=True, exist_ok=True)
     for name, policy in policies.items():
         (folder / f"{name}.json").write_text(to_json(policy, indent=2) + "\n")

@@ -14,6 +14,7 @@ from airflow_llm_batch.batch import Batch
 from airflow_llm_batch.cli.arguments import DEFAULT_STORE, is_python
 from airflow_llm_batch.cli.scripts import Script
 from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.store.records import Selection
 from airflow_llm_batch.store.runs import Run
 from airflow_llm_batch.store.store import Store
 
@@ -53,13 +54,13 @@ class Place:
             raise ConfigError(f"{len(matches):,} runs match {part!r}, such as {matches[-1]} and {matches[-2]}.")
         return matches[0]
 
-    def run(self) -> Run:
+    def run(self, *, with_rows: bool = False) -> Run:
         """The run that was named, or else the latest. Batches may share a store, so the given one's comes first."""
         if self.named_run:
             return self.store.run(self.run_id(self.named_run))
         latest = None
         for run in self.runs(_RUNS_SEARCHED):
-            if self._is_of_batch(run):
+            if self._is_of_batch(run) and (not with_rows or run.find("selection.json", Selection) is not None):
                 return run
             latest = latest or run
         if latest is None:

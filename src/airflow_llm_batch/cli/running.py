@@ -14,7 +14,7 @@ from airflow_llm_batch.backends.base import JobBackend
 from airflow_llm_batch.batch import Batch
 from airflow_llm_batch.cli import exits
 from airflow_llm_batch.cli.batches import Request
-from airflow_llm_batch.cli.export import Export, result_tables
+from airflow_llm_batch.cli.export import Export, python_rows, result_tables
 from airflow_llm_batch.cli.places import again
 from airflow_llm_batch.cli.progress import following, interruptible
 from airflow_llm_batch.cli.screen import Screen
@@ -88,7 +88,7 @@ def run(args: Namespace, screen: Screen) -> int:
             ("Repaired", f"{counted(summary.repaired, 'value')} had bad characters" if summary.repaired else ""),
             ("Requests", f"{summary.sent:,} sent, {summary.reused:,} reused"),
             ("Jobs", f"{summary.jobs:,}" if summary.jobs else ""),
-            ("Tokens", f"{summary.input_tokens:,} in, {summary.output_tokens:,} out"),
+            ("Tokens", tokens_line(summary.input_tokens, summary.output_tokens)),
             ("Cost", dollars(summary.cost_usd)),
             ("Results", summary.results_uri),
             ("Written to", args.out or ""),
@@ -103,6 +103,11 @@ def run(args: Namespace, screen: Screen) -> int:
 def rows_line(rows: int, counts: dict[str, int]) -> str:
     listed = ", ".join(f"{count:,} {status}" for status, count in counts.items())
     return f"{rows:,}: {listed}" if listed else f"{rows:,}"
+
+
+def tokens_line(input_tokens: int, output_tokens: int) -> str:
+    """Nothing where none were bought, or the service does not count them."""
+    return f"{input_tokens:,} in, {output_tokens:,} out" if input_tokens or output_tokens else ""
 
 
 def _after_interrupt(batch: Batch) -> str:
@@ -123,7 +128,7 @@ def _preview(screen: Screen, summary: Summary) -> str | None:
     answers = first.column_names[len(spec.key) + len(spec.keep) : first.column_names.index(status)]
     values = [*spec.keep[: max(1, _PREVIEW_COLUMNS - len(answers))], *answers[:_PREVIEW_COLUMNS]]
     top = first[:_PREVIEW_ROWS]
-    cells = [[_cell(value) for value in top[name].to_pylist()] for name in [*values, status]]
+    cells = [[_cell(row[name]) for row in python_rows(top.select([name]))] for name in [*values, status]]
     title = "row" if spec.key == (ROW_KEY,) else ",".join(spec.key)
     screen.table([title, *values, "status"], zip(_keys(top, spec.key), *cells, strict=True), loose=[title, *values])
     if len(top) < summary.rows:
@@ -138,5 +143,5 @@ def _cell(value: object) -> str:
 
 def _keys(table: pa.Table, key: tuple[str, ...]) -> list[str]:
     """As `explain` takes them."""
-    keys = [",".join(map(str, row.values())) for row in table.select(key).to_pylist()]
+    keys = [",".join(map(str, row.values())) for row in python_rows(table.select(key))]
     return [text.rpartition(":")[2] for text in keys] if key == (ROW_KEY,) else keys

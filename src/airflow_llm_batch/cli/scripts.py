@@ -21,7 +21,7 @@ class Script:
 
     def __init__(self, source: str) -> None:
         self.file, _, self.name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
-        self._variables = _execute(Path(self.file).expanduser().absolute(), self.file)
+        self._variables = _execute(Path(self.file).absolute(), self.file)
 
     def find(self, kind: type[T], name: str) -> T:
         """The variable of this name or, with no name, the only one of its kind."""
@@ -37,11 +37,11 @@ class Script:
             raise ConfigError(
                 f"{self.file} has no {kind.__name__} called {name!r}.{suggest(name, found)} It has: {', '.join(found)}."
             )
-        if len({id(value) for value in found.values()}) > 1:
-            raise ConfigError(
-                f"{self.file} has several: {', '.join(found)}. Name one, as in {self.file}:{next(iter(found))}."
-            )
-        return next(iter(found.values()))
+        # A loop's variable is only a second name for one of them.
+        names = [key for key, value in found.items() if key == next(k for k, v in found.items() if v is value)]
+        if len(names) > 1:
+            raise ConfigError(f"{self.file} has several: {', '.join(names)}. Name one, as in {self.file}:{names[0]}.")
+        return found[names[0]]
 
 
 def _execute(path: Path, shown: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from airflow_llm_batch.cli import exits
 from airflow_llm_batch.cli.export import writable
 from airflow_llm_batch.cli.jobs import Lookout, job_table
 from airflow_llm_batch.cli.places import Place
-from airflow_llm_batch.cli.running import rows_line
+from airflow_llm_batch.cli.running import rows_line, tokens_line
 from airflow_llm_batch.cli.screen import Screen
 from airflow_llm_batch.domain.errors import LLMBatchError
 from airflow_llm_batch.report.account import Account, Requests
@@ -89,7 +89,7 @@ def _facts(account: Account, now: datetime) -> list[tuple[str, str]]:
         ("Last news", f"{duration(silent)} ago" + ("; its process may have been killed" if doubt else "")),
         ("Rows", rows_line(totals.rows, totals.counts) if totals else f"{plan.rows:,}" if plan else ""),
         ("Requests", _requests_line(account.requests) if account.requests else ""),
-        ("Tokens", f"{account.input_tokens:,} in, {account.output_tokens:,} out"),
+        ("Tokens", tokens_line(account.input_tokens, account.output_tokens)),
         ("Cost", cost),
         ("Results", totals.results_uri if totals else ""),
         ("Table", account.message if account.state == "finished" else ""),

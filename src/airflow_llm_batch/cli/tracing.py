@@ -42,12 +42,7 @@ class Attempt(msgspec.Struct, kw_only=True):
 
 def find_row(run: Run, key: str) -> dict[str, Any]:
     """The row as the run saved it."""
-    names = run.spec.key
-    values = next(csv.reader([key]), []) if len(names) > 1 else [key]
-    if len(values) != len(names):
-        raise ConfigError(
-            f"This run's key is {','.join(names)}, so give {len(names)} values, with commas between them."
-        )
+    names, values = run.spec.key, _key_values(run, key)
     found: list[dict[str, Any]] = []
     for file in (file for worker in range(run.spec.workers) for file in run.scan(worker).files):
         found += _rows_in(run, rows.rows_path(run, file.name), values)
@@ -65,13 +60,13 @@ def find_row(run: Run, key: str) -> dict[str, Any]:
     return found[0]
 
 
-def find_result(run: Run, row: dict[str, Any]) -> dict[str, Any] | None:
+def find_result(run: Run, key: str) -> dict[str, Any] | None:
     """`None` until the run has collected."""
     status = run.status()
     if status is None or status.step not in ("collect", "load") or run.totals() is None:
         return None
-    key = [row[name] for name in run.spec.key]
-    return next((result for path in result_paths(run) for result in _rows_in(run, path, key)), None)
+    values = _key_values(run, key)
+    return next((result for path in result_paths(run) for result in _rows_in(run, path, values)), None)
 
 
 def find_attempts(store: Store, run: Run, request: bytes) -> list[Attempt]:
@@ -104,6 +99,16 @@ def find_line(store: Store, names: Iterable[str | None], request: bytes) -> Any:
     return None
 
 
+def _key_values(run: Run, key: str) -> list[str]:
+    names = run.spec.key
+    values = next(csv.reader([key]), []) if len(names) > 1 else [key]
+    if len(values) != len(names):
+        raise ConfigError(
+            f"This run's key is {','.join(names)}, so give {len(names)} values, with commas between them."
+        )
+    return values
+
+
 def _attempt(shard: Shard, reply: dict[str, Any]) -> Attempt:
     assert shard.close is not None
     return Attempt(
@@ -129,7 +134,7 @@ def _places(ids: pa.Array | pa.ChunkedArray, request: bytes) -> np.ndarray:
     return places
 
 
-def _rows_in(run: Run, path: str, key: Sequence[Any]) -> list[dict[str, Any]]:
+def _rows_in(run: Run, path: str, key: Sequence[str]) -> list[dict[str, Any]]:
     """Only the key's columns are read, except where they match."""
     found: list[dict[str, Any]] = []
     with parquet.reading(run.files, path) as file:
@@ -142,17 +147,23 @@ def _rows_in(run: Run, path: str, key: Sequence[Any]) -> list[dict[str, Any]]:
     return found
 
 
-def _matches(name: str, column: pa.ChunkedArray, value: Any) -> np.ndarray:
-    text = str(value)
+def _matches(name: str, column: pa.ChunkedArray, text: str) -> np.ndarray:
     if name == ROW_KEY and pa.types.is_string(column.type):
         ending = f":{text}" if text.isdecimal() else f"/{text}"
         found = pc.or_(pc.equal(column, text), pc.ends_with(column, ending))
     else:
+        # A UUID's text is not its bytes, and only Python knows how such a type is written.
+        if isinstance(kind := column.type, pa.BaseExtensionType):
+            return _written_as(column, text)
         try:
-            found = pc.equal(column, pa.scalar(value).cast(column.type))
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            if pa.types.is_integer(column.type) and not text.lstrip("-").isdecimal():
-                return np.zeros(len(column), bool)
-            return np.array([str(item) == text for item in column.to_pylist()], bool)
+            found = pc.equal(column, pa.scalar(text).cast(kind))
+        except pa.ArrowInvalid:
+            return np.zeros(len(column), bool)
+        except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
+            return _written_as(column, text)
     matches: np.ndarray = found.fill_null(False).to_numpy()
     return matches
+
+
+def _written_as(column: pa.ChunkedArray, text: str) -> np.ndarray:
+    return np.array([str(item) == text for item in column.to_pylist()], bool)

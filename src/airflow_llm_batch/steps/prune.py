@@ -68,6 +68,7 @@ def survey(store: Store, *, older_than: timedelta, keep: int, now: datetime) -> 
     ledger, names = store.log.refresh(), sorted(runs, reverse=True)
     looks = side_by_side(lambda name: _state(store, ledger, name, runs[name], now), names, _THREADS)
     states = dict(zip(names, looks, strict=True))
+    ledger = store.log.refresh()  # a run that was seen to have finished may have closed shards since the first look
 
     kept = {}
     for rank, (name, state) in enumerate(states.items()):
