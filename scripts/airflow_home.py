@@ -37,6 +37,8 @@ class AirflowHome:
         self.folder = folder.resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("AIRFLOW", "_AIRFLOW", "AWS_"))}
+        # Each task is a new process, and would spend most of its time compiling the same modules.
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)
         self.environment = {
             **inherited,
             **NO_AWS,

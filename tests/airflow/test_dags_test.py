@@ -105,6 +105,8 @@ class TestArrangements:
         folder = tmp_path_factory.mktemp("arrangements")
         for name in ("blocking", "spread", "planned", "typed", "operators", "sensed", "poked"):
             write(folder, name)
+        for number, name in enumerate(["north", "south"]):
+            (folder / f"{name}.jsonl").write_text(json.dumps({"id": number, "text": name}))
         (folder / "empty.jsonl").touch()
         row = {"id": 1, "ds": "a column", "task": "another", "text": "{{ ds }} {{ conn.warehouse.password }}"}
         (folder / "dated-2026-03-01.jsonl").write_text(json.dumps(row))
@@ -117,6 +119,9 @@ class TestArrangements:
     def test_each_gives_every_row_its_answer_bought_once(self, ran, name):
         assert query(ran.folder, f"SELECT id, answer FROM {name} ORDER BY id") == answers(name)
         assert sum(prompt.startswith(name) for prompt in ran.aws.bill.prompts) == 10
+
+    def test_each_copy_of_a_mapped_group_has_its_own_run(self, ran):
+        assert query(ran.folder, "SELECT answer FROM shops ORDER BY id") == [("re: north",), ("re: south",)]
 
     def test_a_run_that_goes_well_stops_no_job(self, ran):
         assert not any(job.stop_requested for job in ran.aws.jobs)

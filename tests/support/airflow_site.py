@@ -185,8 +185,8 @@ class DagRun:
 
     def until(self, condition, what):
         def check():
-            ended = self.state in ("success", "failed")
-            assert (found := condition()) or not ended, f"the run ended before {what}\n{self._story()}"
+            ended, found = self.state in ("success", "failed"), condition()
+            assert found or not ended, f"the run ended before {what}\n{self._story()}"
             return found
 
         return self.site.until(check, what)

@@ -11,8 +11,6 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import XComArg
-
 from airflow_llm_batch.batch import Batch
 from airflow_llm_batch.domain.errors import ConfigError
 from airflow_llm_batch.warehouses.spec import Table
@@ -85,7 +83,9 @@ class RunOf:
         return f"<the run that {self.operator.task_id} began>"
 
     def resolve(self, context: Context) -> Any:
-        return XComArg(self.operator).resolve(context)
+        ti = context["ti"]
+        index = ti.map_index if self.operator.get_closest_mapped_task_group() else -1
+        return ti.xcom_pull(task_ids=self.operator.task_id, map_indexes=index)
 
 
 def _render(value: Any, context: Context, what: str, *, jinja: bool) -> Any:

@@ -45,7 +45,7 @@ class StopOperator(RunOperator):
 
     def execute(self, context: Context) -> int:
         """Returns how many jobs were stopped."""
-        if not _GAVE_UP & self._upstream_states(context):
+        if not self._gave_up(context):
             self.log.info("Nothing has failed, so no job is stopped.")
             return 0
         with self._working():
@@ -57,13 +57,13 @@ class StopOperator(RunOperator):
                 self.log.info("No run began, and none could with these settings: %s", error)
                 return 0
 
-    def _upstream_states(self, context: Context) -> set[str]:
+    def _gave_up(self, context: Context) -> bool:
         ti = context["ti"]
         index = ti.map_index if ti.map_index is not None and ti.map_index >= 0 else None
         states = ti.get_task_states(
             dag_id=ti.dag_id, run_ids=[ti.run_id], task_ids=sorted(self.upstream_task_ids), map_index=index
         )
-        return set(states.get(ti.run_id, {}).values())
+        return any(state in _GAVE_UP for state in states.get(ti.run_id, {}).values())
 
     def _stop(self, context: Context) -> int:
         from airflow_llm_batch.steps.infer.driver import stop_jobs
@@ -86,6 +86,8 @@ class StopOperator(RunOperator):
             if self.run and isinstance(batch.backend, JobBackend):
                 # A running task learns at its next heartbeat that it was marked failed, and may submit until then.
                 time.sleep(2 * conf.getint("workers", "min_heartbeat_interval"))
+                if not self._gave_up(context):  # it has been cleared since, and any new job is wanted
+                    return len(stopped)
                 store.log.refresh()
                 sweep(store)
             self.log.info("Stopped %s jobs.", len(stopped))

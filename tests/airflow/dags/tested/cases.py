@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, task, task_group
 from pydantic import BaseModel
 
 from airflow_llm_batch import Batch, BatchTaskGroup, Corpus, Limits, Prompt, Table
@@ -81,6 +81,12 @@ with DAG("arrangements", params={"brand": "{{ ds }}"}):
     infer = InferOperator(task_id="infer", **same)
     infer >> StopOperator(task_id="stop", **same)
     infer >> CollectOperator(task_id="collect", **same) >> LoadOperator(task_id="load", into=table("operators"), **same)
+
+    @task_group
+    def each(path):
+        BatchTaskGroup("shop", batch=batch("shops", Corpus(path, key="id")), into=table("shops"))
+
+    each.expand(path=[str(FOLDER / "north.jsonl"), str(FOLDER / "south.jsonl")])
 
     for name, mode in {"sensed": {}, "poked": {"deferrable": False, "poke_interval": 0.05}}.items():
         later = batch(name, shard_rows=4)
