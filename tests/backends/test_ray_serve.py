@@ -11,6 +11,7 @@ from airflow_llm_batch.backends.connections import DefaultConnections
 from airflow_llm_batch.backends.ray_serve.handlers import HandlerEngine
 from airflow_llm_batch.domain.errors import ConfigError
 from airflow_llm_batch.domain.requests import OutputSpec, Recipe, Request
+from tests.support.machine import free_port
 from tests.support.ray_isolation import cache_model, pytest_isolated, run_isolated
 
 TEXT = Recipe()
@@ -35,6 +36,17 @@ def test_on_this_machine():
 
 def test_on_two_nodes():
     pytest_isolated("tests/support/ray_scenarios.py::TestOnTwoNodes")
+
+
+@pytest.mark.chaos
+def test_from_afar_and_with_replicas_that_die_or_hang():
+    pytest_isolated("tests/support/ray_scenarios.py::TestFromAfar")
+
+
+def test_the_doctor_names_a_cluster_that_is_down():
+    backend = RayServe("m", application="theirs", address=f"ray://127.0.0.1:{free_port()}")
+    model, cluster = backend._diagnose(DefaultConnections(), "")
+    assert (model.result, cluster.result) == ("ok", "failed")
 
 
 def test_one_bad_input_fails_alone():
@@ -87,6 +99,8 @@ def test_the_runtime_environment_stays_out_of_the_repr():
         ({"gpus_per_replica": -1}, "gpus_per_replica"),
         ({"timeout_seconds": 0}, "timeout_seconds"),
         ({"address": "http://head:8265"}, "not a web address"),
+        ({"address": "head"}, "host:6379"),
+        ({"address": "head:port"}, "host:6379"),
         ({"load": dict}, "needs handler="),
         ({"handler": "module.function"}, "takes a function"),
         ({"application": "theirs", "handler": print}, "already deployed"),

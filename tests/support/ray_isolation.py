@@ -45,6 +45,7 @@ def run_isolated(command, *, env=None, timeout=500, cwd=ROOT, capture=True):
             "RAY_TMPDIR": home,
             "RAY_OVERRIDE_RESOURCES": '{"TPU": 0}',
             "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(150 * 2**20),
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # On a busy machine Serve would kill its own slow proxy.
             _INSIDE: "1",
             **(env or {}),
         }
@@ -61,7 +62,7 @@ def run_isolated(command, *, env=None, timeout=500, cwd=ROOT, capture=True):
 
 def pytest_isolated(*selection, timeout=500):
     """Run a pytest selection through `run_isolated`, and fail with its output unless it passes."""
-    ended = run_isolated([sys.executable, "-m", "pytest", "-q", "--durations=0", *selection], timeout=timeout)
+    ended = run_isolated([sys.executable, "-m", "pytest", "-q", "--disable-warnings", *selection], timeout=timeout)
     assert ended.returncode == 0, ended.stdout[-20_000:]
     return ended.stdout
 
@@ -77,7 +78,7 @@ def cache_model(name):
 
 
 @contextlib.contextmanager
-def ray_cluster(*cpus):
+def ray_cluster(*cpus, **head_options):
     """A cluster with one node for each count of CPUs, the first being the head. Only inside the namespace."""
     assert is_isolated(), "start Ray through run_isolated"
     from ray.cluster_utils import Cluster
@@ -85,7 +86,7 @@ def ray_cluster(*cpus):
     cluster = Cluster()
     try:
         quick_to_notice_a_dead_node = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
-        head = {"include_dashboard": False, "_system_config": quick_to_notice_a_dead_node}
+        head = {"include_dashboard": False, "_system_config": quick_to_notice_a_dead_node, **head_options}
         for index, count in enumerate(cpus):
             cluster.add_node(num_cpus=count, resources={"TPU": 0}, **({} if index else head))
         yield cluster

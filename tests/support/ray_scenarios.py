@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -17,7 +18,7 @@ from ray import serve
 from airflow_llm_batch import Batch, Corpus, Limits
 from airflow_llm_batch.backends import RayServe
 from airflow_llm_batch.domain.errors import ConfigError, TransientError
-from tests.support.machine import wait_for
+from tests.support.machine import free_port, wait_for
 from tests.support.ray_isolation import is_isolated, ray_cluster
 
 
@@ -47,7 +48,9 @@ def describe(model, inputs, *, seconds=0.0):
 
 class TestOnThisMachine:
     def test_a_notebook_gets_texts_from_gpt2_and_no_cluster_is_left(self, caplog):
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         with RayServe("openai-community/gpt2", batch_size=4).deployed(max_tokens=2) as ask:
+            assert signal.getsignal(signal.SIGTERM) is on_sigterm
             texts = ask(["one, two, three,", "word " * 2000, "Monday, Tuesday, Wednesday, Thursday,"])
             assert ask([]) == []
             with pytest.raises(ConfigError, match="list of strings"):
@@ -163,7 +166,64 @@ class TestOnTwoNodes:
         answers = pd.DataFrame([json.loads(answer) for answer in results.answer[:-1]])
         assert list(answers.text) == [text.upper() for text in texts]
         assert answers.node.nunique() == 2
+        assert len(log.read_text().split()) < 200
         assert answers.batch.max() == 12  # Serve's own default is 10.
         assert set(answers.cpus) == {0.75}
         assert not cluster.worker_nodes
         assert applications() == ["theirs"]
+
+
+class TestFromAfar:
+    """Slow: each test waits for Ray to replace a process, or to start one for a client."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls):
+        with ray_cluster(2, ray_client_server_port=(port := free_port())) as cluster:
+            cluster.client_address = f"ray://127.0.0.1:{port}"
+            yield cluster
+
+    def test_a_cluster_with_no_serve_is_used_through_ray_client_twice(self, cluster, tmp_path):
+        backend = RayServe(
+            "m",
+            address=cluster.client_address,
+            handler=lambda model, inputs: [os.environ["GREETING"] + text for text in inputs],
+            runtime_env={"env_vars": {"GREETING": "hello "}},
+        )
+        assert list(run(backend, ["a", "b"], tmp_path).answer) == ["hello a", "hello b"]
+        assert list(run(backend, ["a", "c"], tmp_path).answer) == ["hello a", "hello c"]
+        with ray.init(cluster.address, log_to_driver=False):
+            assert applications() == []
+
+    def test_a_wrong_token_is_a_fault_of_configuration(self, cluster):
+        script = (
+            "from airflow_llm_batch.backends import RayServe\n"
+            f"with RayServe('m', address={cluster.address!r}, handler=print).deployed(): pass"
+        )
+        variables = {**os.environ, "RAY_AUTH_TOKEN": "0" * 64}
+        ended = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+        assert "ConfigError: The Ray cluster" in ended.stderr, ended.stderr
+
+    def test_a_package_that_the_nodes_lack_is_named_with_the_way_out(self, cluster):
+        backend = RayServe("m", address=cluster.address, load=lambda: __import__("not_installed"), handler=describe)
+        with pytest.raises(ConfigError, match=r"(?s)runtime_env=.*not_installed"), backend.deployed():
+            pass
+
+    def test_a_row_that_ends_its_replica_fails_alone(self, cluster, tmp_path):
+        def handler(model, inputs):
+            return os._exit(1) if "fatal" in inputs else inputs
+
+        texts = ["fatal", *(f"row {number}" for number in range(40))]
+        results = run(RayServe("m", address=cluster.address, handler=handler), texts, tmp_path)
+        assert list(results.llm_status) == ["error"] + ["ok"] * 40
+        assert "replica or its node was lost" in results.llm_error.iloc[0]
+
+    def test_a_replica_that_hangs_is_replaced(self, cluster, tmp_path):
+        def handler(model, inputs):
+            if not (tmp_path / "hung").exists():
+                (tmp_path / "hung").touch()
+                time.sleep(600)
+            return inputs
+
+        backend = RayServe("m", address=cluster.address, handler=handler, timeout_seconds=30)
+        assert list(run(backend, ["a", "b", "c"], tmp_path / "store").answer) == ["a", "b", "c"]

@@ -14,6 +14,7 @@ from typing import Any
 from airflow_llm_batch.backends.base import DirectBackend, Engine
 from airflow_llm_batch.backends.connections import DefaultConnections
 from airflow_llm_batch.backends.local.backend import Local
+from airflow_llm_batch.backends.ray_serve.addresses import endpoint, require_listening
 from airflow_llm_batch.domain.checks import Check
 from airflow_llm_batch.domain.connections import Connections
 from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, missing_extra, require_count
@@ -37,7 +38,7 @@ class RayServe(DirectBackend):
         handler: `handler(model, inputs)` returns one output for each prompt in the list `inputs`.
         load: Returns the `model` for `handler`, once in each replica. Without it, `handler` gets the model's name.
         replicas: Copies of the model.
-        batch_size: The most requests that a replica answers together.
+        batch_size: The most rows that a replica answers together.
         batch_wait_seconds: How long a replica waits for a batch to fill.
         cpus_per_replica: CPUs that Ray reserves for each replica.
         gpus_per_replica: GPUs that Ray reserves for each replica. A fraction shares one.
@@ -77,8 +78,8 @@ class RayServe(DirectBackend):
         for name in ("address", "application"):
             if (value := getattr(self, name)) is not None and not (isinstance(value, str) and value):
                 raise ConfigError(f"RayServe({name}=) takes a string, not {value!r}.")
-        if self.address and self.address.startswith(("http://", "https://")):
-            raise ConfigError("RayServe(address=) takes 'auto', 'host:6379' or 'ray://host:10001', not a web address.")
+        if self.address:
+            endpoint(self.address)
         if not isinstance(self.runtime_env, Mapping | None):
             raise ConfigError("RayServe(runtime_env=) takes a dict, such as {'pip': ['scikit-learn']}.")
         self._refuse_mixed_modes()
@@ -97,10 +98,8 @@ class RayServe(DirectBackend):
         require_count("max_tokens", max_tokens)
         if temperature is not None and not (isinstance(temperature, int | float) and 0 <= temperature < math.inf):
             raise ConfigError(f"temperature must be a number of at least 0, not {temperature!r}.")
-        recipe, connections = (
-            Recipe(system=system, max_tokens=max_tokens, temperature=temperature),
-            DefaultConnections(),
-        )
+        recipe = Recipe(system=system, max_tokens=max_tokens, temperature=temperature)
+        connections = DefaultConnections()
         pinned = replace(self, **self._pin(connections))
         pinned._check(recipe, "", documents=False)
         with pinned._engine(recipe, connections) as engine:
@@ -152,7 +151,14 @@ class RayServe(DirectBackend):
             revision = self._pin(connections)["revision"]
         except LLMBatchError as error:
             return [Check("Model", "failed", str(error))]
-        return [Check("Model", "ok", f"{self.model} at {revision}" if revision else self.model)]
+        model = Check("Model", "ok", f"{self.model} at {revision}" if revision else self.model)
+        if not (self.address and endpoint(self.address)):
+            return [model]
+        try:
+            require_listening(self.address)
+        except LLMBatchError as error:
+            return [model, Check("Cluster", "failed", str(error))]
+        return [model, Check("Cluster", "ok", f"{self.address} takes connections.")]
 
     def _check(self, recipe: Recipe, store: str, *, documents: bool) -> None:
         _require_ray()

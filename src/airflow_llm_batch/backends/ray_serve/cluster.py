@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import secrets
+import signal
 import socket
 import sys
 import sysconfig
@@ -11,13 +12,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 import ray
 from ray import cloudpickle, serve
+from ray.exceptions import AuthenticationError, RayError
 from ray.serve.exceptions import RayServeException
 
-from airflow_llm_batch.backends.ray_serve.replica import LEASES, Replica
+from airflow_llm_batch.backends.ray_serve.addresses import no_cluster, require_listening
+from airflow_llm_batch.backends.ray_serve.replica import LEASES, Replica, rows_per_request
 from airflow_llm_batch.domain.errors import ConfigError, TransientError, suggest
 from airflow_llm_batch.domain.requests import Recipe
 
@@ -26,25 +28,27 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_CONNECT_SECONDS = 20
 _NOTICE_SECONDS = 30
 _POLL_SECONDS = 0.2
+_INSTALL = "Each node needs this package and the model's own: add them to its image, or to runtime_env=. "
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
 @contextmanager
 def connected(address: str | None, *, may_start: bool) -> Iterator[bool]:
     """Connect to Ray, and say whether the cluster was started for this block. An earlier connection stays open."""
-    if ray.is_initialized():
-        _require_same_cluster(address)
-        yield False
-        return
-    address = address or ("local" if may_start else "auto")
-    try:
-        _connect(address)
+    with ExitStack() as undo:
+        logging.getLogger("ray.serve").addFilter(_is_news)
+        undo.callback(logging.getLogger("ray.serve").removeFilter, _is_news)
+        if ray.is_initialized():
+            _require_same_cluster(address)
+            yield False
+            return
+        address = address or ("local" if may_start else "auto")
+        undo.callback(ray.shutdown)
+        with _sigterm_handler_kept():
+            _connect(address)
         yield address == "local"
-    finally:
-        ray.shutdown()
 
 
 def find_application(name: str) -> Any:
@@ -61,21 +65,36 @@ def deployed(backend: RayServe, recipe: Recipe, *, own_cluster: bool) -> Iterato
     """The handle of a new application, under a name that nothing else has and with no HTTP route."""
     name = f"llm-batch-{secrets.token_hex(6)}"
     with ExitStack() as cleanup:
-        if own_cluster:
-            _require_room(backend)
-            serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
-        else:
-            lease = ray.remote(_Lease).options(name=name, namespace=LEASES, num_cpus=0, max_restarts=-1).remote()
-            cleanup.callback(ray.kill, lease)
-            cleanup.callback(_remove, name)
-        log.info("Deploying %s on Ray Serve as %s, with %d replicas.", backend.model, name, backend.replicas)
-        handle = _submit(backend, recipe, name, lease=None if own_cluster else name)
-        _wait_for_replicas(backend, name)
+        try:
+            if own_cluster:
+                _require_room(backend)
+                serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+            else:
+                lease = ray.remote(_Lease).options(name=name, namespace=LEASES, num_cpus=0, max_restarts=-1).remote()
+                cleanup.callback(_remove, name, lease)
+            log.info("Deploying %s on Ray Serve as %s, with %d replicas.", backend.model, name, backend.replicas)
+            handle = _submit(backend, recipe, name, lease=None if own_cluster else name)
+            _wait_for_replicas(backend, name)
+        except (RayError, RayServeException, RuntimeError, TimeoutError, ConnectionError) as error:
+            raise TransientError(
+                f"Ray Serve did not take the deployment of {backend.model}. Check the cluster, and run again. {error}"
+            ) from error
         yield handle
 
 
 class _Lease:
     """An actor that does nothing. Ray ends it when the process that made it dies."""
+
+
+@contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """`ray.init` replaces it, and Airflow needs its own to hear that a task is being stopped."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _connect(address: str) -> None:
@@ -84,15 +103,12 @@ def _connect(address: str) -> None:
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)
         return
     try:
-        if address != "auto":
-            # Ray itself would try a closed port for many minutes.
-            parts = urlsplit(address if "://" in address else f"//{address}")
-            socket.create_connection((parts.hostname, parts.port or 10001), _CONNECT_SECONDS).close()
+        require_listening(address)
         ray.init(address, **_QUIET)
+    except AuthenticationError as error:
+        raise ConfigError(f"The Ray cluster at {address!r} refused this process: {error}") from error
     except OSError as error:
-        raise TransientError(
-            f"No Ray cluster answers at {address!r}: {str(error).rstrip('.')}. Start one, or check address=."
-        ) from error
+        raise no_cluster(address, error) from error
     except (RuntimeError, ValueError) as error:
         raise ConfigError(f"The Ray cluster at {address!r} cannot be used: {error}") from error
 
@@ -137,13 +153,15 @@ def _submit(backend: RayServe, recipe: Recipe, name: str, lease: str | None) -> 
             name="model",
             num_replicas=backend.replicas,
             ray_actor_options=actor,
-            max_ongoing_requests=2 * backend.batch_size,  # One batch runs while the next forms.
+            # One batch runs while the next forms.
+            max_ongoing_requests=2 * backend.batch_size // rows_per_request(backend.batch_size),
             max_constructor_retry_count=2,
             graceful_shutdown_wait_loop_s=_POLL_SECONDS,
-            health_check_period_s=5,
+            graceful_shutdown_timeout_s=2,  # What a replica has in hand is sent again, or not wanted.
+            health_check_period_s=2,
             logging_config={"enable_access_log": False},
         )
-        with _sent_by_value(backend.handler, backend.load), _serve_logs_off():
+        with _sent_by_value(backend.handler, backend.load):
             target = serve.RunTarget(deployment.bind(backend, recipe, lease), name=name, route_prefix=None)
             return serve.run_many([target], wait_for_applications_running=False)[0]
     except (TypeError, ValueError) as error:
@@ -151,8 +169,6 @@ def _submit(backend: RayServe, recipe: Recipe, name: str, lease: str | None) -> 
             f"Ray cannot deploy {backend.model}: {error}. Check runtime_env=, and build what cannot be pickled inside "
             "load=."
         ) from error
-    except (RuntimeError, TimeoutError, RayServeException) as error:
-        raise TransientError(f"Ray Serve did not take the deployment of {backend.model}: {error}") from error
 
 
 def _wait_for_replicas(backend: RayServe, name: str) -> None:
@@ -160,7 +176,8 @@ def _wait_for_replicas(backend: RayServe, name: str) -> None:
     while (status := serve.status().applications.get(name)) and status.status != "RUNNING":
         details = " ".join(filter(None, (each.message for each in status.deployments.values()))) or status.message
         if status.status == "DEPLOY_FAILED":
-            raise ConfigError(f"The replicas of {backend.model} could not start. {details}")
+            hint = _INSTALL if "ModuleNotFoundError" in details or "needs the 'local' extra" in details else ""
+            raise ConfigError(f"The replicas of {backend.model} could not start. {hint}{details}")
         running = sum(each.replica_states.get("RUNNING", 0) for each in status.deployments.values())
         if time.monotonic() - started > backend.timeout_seconds:
             if running:
@@ -179,10 +196,12 @@ def _wait_for_replicas(backend: RayServe, name: str) -> None:
         raise TransientError(f"The application {name} was removed from the cluster while it started. Run again.")
 
 
-def _remove(name: str) -> None:
+def _remove(name: str, lease: Any) -> None:
     try:
-        with _serve_logs_off():
+        try:
             serve.delete(name)
+        finally:
+            ray.kill(lease)
     except Exception as error:  # It must not hide the run's own result or error.
         log.warning("The Serve application %s could not be removed, and will remove itself: %s", name, error)
 
@@ -201,12 +220,6 @@ def _sent_by_value(*functions: Any) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _serve_logs_off() -> Iterator[None]:
-    logger = logging.getLogger("ray.serve")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+def _is_news(record: logging.LogRecord) -> bool:
+    """Serve narrates each deployment, and warns many times a second about a replica that is merely busy."""
+    return record.levelno >= logging.WARNING and "Failed to get queue length" not in record.getMessage()

@@ -1,11 +1,14 @@
-"""Calls to a Serve application, one request a row, so that its replicas form their own batches."""
+"""Calls to a Serve application, in requests from which its replicas form their own batches."""
 
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,8 +17,9 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 
 from airflow_llm_batch.backends.base import Engine
 from airflow_llm_batch.backends.ray_serve.handlers import prompt_of, reply_of
+from airflow_llm_batch.backends.ray_serve.replica import rows_per_request
 from airflow_llm_batch.backends.runner import answer_all
-from airflow_llm_batch.domain.errors import BusyError, ConfigError, LLMBatchError, TransientError
+from airflow_llm_batch.domain.errors import BusyError, ConfigError, TransientError
 from airflow_llm_batch.domain.limits import Limits
 from airflow_llm_batch.domain.replies import Reply
 from airflow_llm_batch.domain.requests import Recipe, Request
@@ -29,36 +33,47 @@ _COLLECT_SECONDS = 0.5  # Past the deadline, still time enough to collect a repl
 
 
 class _HandleEngine(ABC):
-    def __init__(self, backend: RayServe, handle: Any) -> None:
+    def __init__(self, backend: RayServe, handle: Any, *, rows_per_request: int) -> None:
         self.batch_size, self.concurrency = backend.batch_size, 2 * backend.replicas
-        self._backend, self._handle = backend, handle
+        self._backend, self._handle, self._rows_per_request = backend, handle, rows_per_request
         # A call that raises is made again in full, but the replies that it did get need not be computed twice.
         self._received: dict[bytes, Reply] = {}
+        self._quarantine = _Quarantine()
 
     def answer(self, lines: Sequence[bytes]) -> list[Reply]:
-        give_up = time.monotonic() + self._backend.timeout_seconds
         replies = {line: reply for line in lines if (reply := self._received.pop(line, None))}
-        responses = {line: self._send(line) for line in dict.fromkeys(lines) if line not in replies}
+        wanted = [line for line in dict.fromkeys(lines) if line not in replies]
+        parts = [wanted[at : at + self._rows_per_request] for at in range(0, len(wanted), self._rows_per_request)]
         faults: list[TransientError] = []
-        for line, response in responses.items():
-            try:
-                replies[line] = self._receive(response, give_up)
-            except TransientError as fault:
-                faults.append(fault)
+        with self._quarantine.turn(wanted):
+            give_up = time.monotonic() + self._backend.timeout_seconds
+            for part, response in [(part, self._send(part)) for part in parts]:
+                try:
+                    received = self._receive(response, len(part), give_up)
+                except TransientError as fault:
+                    faults.append(fault)
+                    if not isinstance(fault, BusyError):
+                        self._quarantine.note(part, failed=True)
+                else:
+                    replies.update(zip(part, received, strict=True))
+                    self._quarantine.note(part, failed=received[0].outcome == "retry")
         if faults:
             self._received.update(replies)
             raise min(faults, key=lambda fault: isinstance(fault, BusyError))
         return [replies[line] for line in lines]
 
-    def _receive(self, response: Any, give_up: float) -> Reply:
+    def _receive(self, response: Any, rows: int, give_up: float) -> list[Reply]:
         try:
-            return self._reply(response.result(timeout_s=max(give_up - time.monotonic(), _COLLECT_SECONDS)))
+            return self._replies(response.result(timeout_s=max(give_up - time.monotonic(), _COLLECT_SECONDS)))
         except BackPressureError as error:
             raise BusyError(f"The Serve application's queue is full: {error}") from error
         except RayTaskError as error:
-            if not isinstance(error.cause, RayError | RayServeException):
-                return self._raised(error.cause)
-            raise TransientError(f"A replica behind the Serve application was lost: {error.cause}") from error
+            if isinstance(error.cause, RayError | RayServeException):
+                raise TransientError(f"A replica behind the Serve application was lost: {error.cause}") from error
+            if isinstance(error.cause, ConfigError):
+                raise error.cause from None
+            # An exception fails its whole batch, so the fault may be a neighbour's.
+            return [Reply("retry", error=f"{type(error.cause).__name__}: {error.cause}") for _ in range(rows)]
         except TimeoutError as error:
             response.cancel()
             seconds = self._backend.timeout_seconds
@@ -68,47 +83,76 @@ class _HandleEngine(ABC):
             raise TransientError(f"A replica or its node was lost: {type(error).__name__}: {reason}") from error
 
     @abstractmethod
-    def _send(self, line: bytes) -> Any: ...
+    def _send(self, lines: list[bytes]) -> Any: ...
 
     @abstractmethod
-    def _reply(self, output: Any) -> Reply: ...
-
-    @abstractmethod
-    def _raised(self, error: BaseException) -> Reply:
-        """The reply to a request for which the deployment's own code raised."""
+    def _replies(self, output: Any) -> list[Reply]: ...
 
 
 class ReplicaEngine(_HandleEngine):
     """Calls our own `Replica`."""
 
-    def _send(self, line: bytes) -> Any:
-        return self._handle.remote(line)
+    def __init__(self, backend: RayServe, handle: Any) -> None:
+        super().__init__(backend, handle, rows_per_request=rows_per_request(backend.batch_size))
 
-    def _reply(self, output: Reply) -> Reply:
+    def _send(self, lines: list[bytes]) -> Any:
+        return self._handle.remote(lines)
+
+    def _replies(self, output: list[Reply]) -> list[Reply]:
         return output
-
-    def _raised(self, error: BaseException) -> Reply:
-        if isinstance(error, LLMBatchError):
-            raise error
-        return Reply("retry", error=f"{type(error).__name__}: {error}")
 
 
 class ApplicationEngine(_HandleEngine):
     """Calls the user's application with the prompt as a string."""
 
     def __init__(self, backend: RayServe, handle: Any, recipe: Recipe) -> None:
-        super().__init__(backend, handle)
+        super().__init__(backend, handle, rows_per_request=1)
         self._recipe = recipe
 
-    def _send(self, line: bytes) -> Any:
-        return self._handle.remote(prompt_of(line, self._recipe), **(self._backend.parameters or {}))
+    def _send(self, lines: list[bytes]) -> Any:
+        return self._handle.remote(prompt_of(lines[0], self._recipe), **(self._backend.parameters or {}))
 
-    def _reply(self, output: Any) -> Reply:
-        return reply_of(output, self._recipe)
+    def _replies(self, output: Any) -> list[Reply]:
+        return [reply_of(output, self._recipe)]
 
-    def _raised(self, error: BaseException) -> Reply:
-        # In an application that batches, the fault may be a neighbour's. The runner sends a retried row alone.
-        return Reply("retry", error=f"{type(error).__name__}: {error}")
+
+class _Quarantine:
+    """Sends a row that has failed twice with nothing else in flight.
+
+    A row that is sent alone still joins a batch in the replica. If it ends the replica or fails the batch, it would
+    use up its neighbour's attempts along with its own.
+    """
+
+    def __init__(self) -> None:
+        self._failures: Counter[int] = Counter()
+        self._entrance = threading.Lock()
+        self._changed = threading.Condition()
+        self._calls = 0
+
+    def note(self, lines: Sequence[bytes], *, failed: bool) -> None:
+        with self._changed:
+            for key in map(hash, lines):
+                if failed:
+                    self._failures[key] += 1
+                else:
+                    self._failures.pop(key, None)
+
+    @contextmanager
+    def turn(self, lines: Sequence[bytes]) -> Iterator[None]:
+        with ExitStack() as entrance:
+            entrance.enter_context(self._entrance)
+            with self._changed:
+                if any(self._failures[hash(line)] >= 2 for line in lines):
+                    self._changed.wait_for(lambda: not self._calls)
+                else:
+                    entrance.close()
+                self._calls += 1
+            try:
+                yield
+            finally:
+                with self._changed:
+                    self._calls -= 1
+                    self._changed.notify_all()
 
 
 def ask(engine: Engine, prompts: Iterable[str]) -> list[str | None]:
