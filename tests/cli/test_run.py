@@ -66,7 +66,7 @@ def test_a_batch_in_a_file_runs_with_its_context_and_into_its_table(command, ser
         "table = Table('results', uri='duckdb:///w.duckdb')\n"
         "if __name__ == '__main__':\n    raise RuntimeError\n"
     )
-    assert "On the command line: --context." in command("run", "job.py", code=2).err
+    assert "Related options: --context." in command("run", "job.py", code=2).err
     summary = command("run", "job.py:a", "--context", "ds=2026-03-01", "--into", "table", "--limit", 2, "--json").json
     assert summary["rows"] == 2
     with duckdb.connect("w.duckdb") as warehouse:

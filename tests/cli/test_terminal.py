@@ -1,5 +1,6 @@
 """The command as a process: on a terminal, in a pipe, and interrupted."""
 
+import json
 import os
 import pty
 import re
@@ -11,8 +12,10 @@ from contextlib import suppress
 
 import pytest
 
-from tests.cli.files import ASK, rows_file
+from tests.cli.files import ASK, STORE, rows_file, script
+from tests.support.batches import HAIKU
 from tests.support.machine import wait_for
+from tests.support.simulator import ROLE
 
 COMMAND = [sys.executable, "-m", "airflow_llm_batch.cli"]
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e[bold]b[/nope] :smile:"
@@ -71,6 +74,19 @@ def test_help_imports_no_library():
     words = subprocess.run([sys.executable, "-c", code, "run", "--help"], capture_output=True, text=True, check=True)
     assert "--labels" in words.stdout
     assert not {"airflow", "boto3", "duckdb", "jinja2", "numpy", "pyarrow", "rich"} & set(words.stdout.split())
+
+
+def test_a_dag_file_brings_none_of_airflows_logging(simulator, tmp_path):
+    script(
+        "from airflow.sdk import DAG\nfrom airflow_llm_batch import BatchTaskGroup\n"
+        f"batch = Batch(Corpus({rows_file(3)!r}), prompt='{{{{ text }}}}', store={STORE!r},"
+        f" backend=Bedrock({HAIKU!r}, role_arn={ROLE!r}))\n"
+        "with DAG('d'):\n    BatchTaskGroup('g', batch=batch)\n"
+    )
+    environment = {**os.environ, "AIRFLOW_HOME": str(tmp_path / "airflow")}
+    ended = subprocess.run([*COMMAND, "plan", "job.py", "--json"], capture_output=True, text=True, env=environment)
+    assert json.loads(ended.stdout)["rows"] == 3
+    assert "botocore" not in ended.stderr
 
 
 def test_a_closed_pipe_ends_the_command_quietly(command, server):

@@ -62,4 +62,4 @@ def _refuse_undecodable(words: Iterable[str]) -> None:
 def _as_flags(message: str, flags: set[str]) -> str:
     named = dict.fromkeys(f"--{(first or second).replace('_', '-')}" for first, second in _SETTING.findall(message))
     usable = [flag for flag in named if flag in flags]
-    return f"On the command line: {', '.join(usable)}." if usable else ""
+    return f"Related options: {', '.join(usable)}." if usable else ""

@@ -39,7 +39,7 @@ def iam(args: Namespace, screen: Screen) -> int:
     if args.out is None:
         for name, policy in policies.items():
             screen.say(f"# {name}.json: {_PURPOSES[name]}", "bold")
-            screen.say(to_json(policy, indent=2) + "\n")
+            screen.say(to_json(policy, indent=2) + "\n", wrap=False)
         return exits.OK
     folder = Path(os.path.expanduser(args.out))
     folder.mkdir(parents=True, exist_ok=True)

@@ -77,7 +77,7 @@ class Follower(logging.Handler):
 
 @contextmanager
 def following(screen: Screen, doing: str, *, quiet: bool = False) -> Iterator[Follower]:
-    """Show the package's log here and nowhere else: a DAG file brings Airflow's handlers, which print to stdout."""
+    """Show the package's log here, and nowhere else."""
     log = logging.getLogger("airflow_llm_batch")
     with ExitStack() as stack:
         bar = stack.enter_context(_bar(screen)) if screen.err.is_interactive and not quiet else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import sys
 import textwrap
@@ -13,10 +14,11 @@ from airflow_llm_batch.domain.errors import ConfigError
 from airflow_llm_batch.report.wording import visible
 
 if TYPE_CHECKING:
-    from rich.console import Console, RenderableType
+    from rich.console import Console
     from rich.text import Text
 
 _UNLIMITED = 100_000
+_GAP, _NARROWEST = 2, 12
 _COLOURS = {
     **dict.fromkeys(["ok", "finished", "completed", "answered"], "green"),
     **dict.fromkeys(["failed", "error", "rejected"], "red"),
@@ -44,9 +46,9 @@ class Screen:
         if self.as_json:
             print(to_json(value, indent=2))
 
-    def say(self, text: str = "", style: str = "") -> None:
+    def say(self, text: str = "", style: str = "", *, wrap: bool = True) -> None:
         if not self.as_json:
-            self.out.print(plain(_wrapped(self.out, text), style), soft_wrap=True)
+            self.out.print(plain(_wrapped(self.out, text) if wrap else text, style), soft_wrap=True)
 
     def heading(self, text: str) -> None:
         self.say()
@@ -64,20 +66,28 @@ class Screen:
             self.out.print(plain(name.ljust(width), "dim") + plain(lines, _COLOURS.get(value, "")), soft_wrap=True)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, loose: Sequence[str] = ()) -> None:
-        """Whole numbers are set to the right. On a narrow terminal, only the `loose` columns wrap."""
+        """Whole numbers are set to the right. On a terminal, the `loose` columns wrap if that makes the table fit."""
+        from rich.cells import cell_len
         from rich.table import Table
 
+        if self.as_json:
+            return
         cells = [list(row) for row in rows]
-        table = Table(box=None, pad_edge=False, header_style="dim")
+        texts = [[f"{cell:,}" if type(cell) is int else one_line(str(cell)) for cell in row] for row in cells]
+        table, least = Table(box=None, pad_edge=False, header_style="dim"), -_GAP
         for index, heading in enumerate(headings):
-            numeric = any(type(row[index]) is int for row in cells)
-            justify: Any = "right" if numeric else "left"
+            justify: Any = "right" if any(type(row[index]) is int for row in cells) else "left"
             table.add_column(plain(one_line(heading)), justify=justify, no_wrap=heading not in loose, overflow="fold")
-        for row in cells:
-            texts = [f"{cell:,}" if type(cell) is int else one_line(str(cell)) for cell in row]
-            table.add_row(*(plain(text, _COLOURS.get(text, "")) for text in texts))
-        if not self.as_json:
-            self._show(table)
+            width = max(map(cell_len, [heading, *(row[index] for row in texts)]))
+            least += _GAP + (min(width, _NARROWEST) if heading in loose else width)
+        for row in texts:
+            table.add_row(*(plain(text, _COLOURS.get(text, "")) for text in row))
+        if self.out.is_terminal and least <= self.out.width:
+            self.out.print(table)
+            return
+        unwrapped = io.StringIO()
+        _console(unwrapped).print(table)
+        self.say("\n".join(line.rstrip() for line in unwrapped.getvalue().splitlines()), wrap=False)
 
     def note(self, text: str, style: str = "") -> None:
         self.err.print(plain(_wrapped(self.err, text), style), soft_wrap=True)
@@ -98,14 +108,6 @@ class Screen:
         kind = "ConfigError" if isinstance(error, ConfigError) else type(error).__name__
         self.data({"error": {"kind": kind, "message": str(error), "exit_code": code}})
         return code
-
-    def _show(self, renderable: RenderableType) -> None:
-        if self.out.is_terminal:
-            self.out.print(renderable)
-            return
-        with self.out.capture() as capture:
-            self.out.print(renderable)
-        print("\n".join(line.rstrip() for line in capture.get().split("\n")), end="")
 
 
 def plain(text: str, style: str = "") -> Text:

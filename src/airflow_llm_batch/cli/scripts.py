@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import traceback
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,11 +56,23 @@ def _execute(path: Path, shown: str) -> dict[str, Any]:
     sys.path.insert(0, str(path.parent))  # as both Python and Airflow do
     try:
         # What the file prints must not end up in the JSON.
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), _own_logging():
             exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{shown} could not be loaded. {_where(error, path)}{_what(error)}") from error
     return vars(module)
+
+
+@contextmanager
+def _own_logging() -> Iterator[None]:
+    """Importing Airflow sets up a log of every library's chatter, which would run through the progress bar."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        yield
+    finally:
+        root.handlers[:] = handlers
+        root.setLevel(level)
 
 
 def _where(error: BaseException, path: Path) -> str:

@@ -50,7 +50,8 @@ def status(args: Namespace, screen: Screen) -> int:
             (other.run, other.state, other.plan.rows if other.plan else "", dollars(other.cost_usd), other.model)
             for other in recent
         ]
-        screen.table(["run", "state", "rows", "cost", "model"], rows, loose=["model"])
+        headings = ["run", "state", "rows", "cost", *["model"] * any(other.model != account.model for other in recent)]
+        screen.table(headings, [row[: len(headings)] for row in rows], loose=["model"])
     return exits.OK
 
 
@@ -63,7 +64,7 @@ def report(args: Namespace, screen: Screen) -> int:
     run = place.run()
     path.write_text(render(place.store, run, live=False), "utf-8")
     screen.data({"run": run.spec.id, "report": str(path)})
-    screen.say(str(path))
+    screen.say(str(path), wrap=False)
     if args.open and not webbrowser.open(path.as_uri()):
         screen.note("No browser could be opened here.", "yellow")
     return exits.OK
