@@ -171,6 +171,8 @@ def test_a_users_own_table_needs_no_constraint_and_keeps_its_columns(place):
         ("c", 9, "x", None),
         ("default", 2, "z", "yes"),
     ]
+    place.load(results({"Id": [1], "note": ["w"]}, {"answer": pa.nulls(1, pa.string())}, key=("Id",), status="error"))
+    assert place.rows("mine, note, answer")[:3] == [("a", "w", "yes"), ("b", "w", "yes"), ("c", "x", None)]
 
 
 @pytest.mark.parametrize(

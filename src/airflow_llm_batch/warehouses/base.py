@@ -108,6 +108,11 @@ class Warehouse(ABC):
             f"ALTER TABLE {self.target} ALTER COLUMN {name} TYPE {column.type} USING CAST({name} AS {column.type})"
         )
 
+    def restage(self, columns: Sequence[Column], where: str) -> None:
+        """Give the chosen rows of `STAGE` the generated values that they have in the table, which is `t`."""
+        changes = ", ".join(f"{column.staged} = t.{quoted(column.name)}" for column in columns if column.is_generated)
+        self.run(f"UPDATE {STAGE} SET {changes} FROM {self.target} AS t WHERE {same_key(columns)} AND {where}")
+
     def merge(self, columns: Sequence[Column]) -> None:
         """Upsert `STAGE` into the table. This needs no unique constraint."""
         values = [column for column in columns if not column.is_key]

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 LOCK_WAIT_SECONDS = 1800.0
 MEMORY_LIMIT = "512MB"
 
-_OLD = "llm_batch_old"
+_OLD, _RESTAGED = "llm_batch_old", "llm_batch_restaged"
 
 # The file lock keeps out other processes only.
 _IN_USE: dict[Path, threading.Lock] = defaultdict(threading.Lock)
@@ -178,6 +178,22 @@ class DuckDB(Warehouse):
             self._database.from_arrow(pa.table(batch)).insert_into(STAGE)
             loaded.rows += len(batch)
         return loaded
+
+    def restage(self, columns: Sequence[Column], where: str) -> None:
+        """With no UPDATE, for the reason that `merge` gives."""
+        values = (f"t.{quoted(c.name)} AS {c.staged}" if c.is_generated else f"{STAGE}.{c.staged}" for c in columns)
+        key = ", ".join(f"{STAGE}.{column.staged}" for column in columns if column.is_key)
+        self.run(
+            f"CREATE TEMPORARY TABLE {_RESTAGED} AS SELECT {', '.join(values)} "
+            f"FROM {STAGE} JOIN {self.target} AS t ON {same_key(columns)} WHERE {where}"
+        )
+        same = " AND ".join(f"r.{c.staged} = {STAGE}.{c.staged}" for c in columns if c.is_key)
+        self.run(f"DELETE FROM {STAGE} WHERE EXISTS (SELECT 1 FROM {_RESTAGED} AS r WHERE {same})")
+        # A user's table may hold one key several times.
+        self.run(
+            f"INSERT INTO {STAGE} SELECT * FROM {_RESTAGED} "
+            f"WHERE rowid IN (SELECT min(rowid) FROM {_RESTAGED} AS {STAGE} GROUP BY {key})"
+        )
 
     def merge(self, columns: Sequence[Column]) -> None:
         """Rows are deleted and inserted again, because DuckDB holds all that an UPDATE writes in memory."""

@@ -13,7 +13,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 from airflow_llm_batch.domain.connections import Connections
 from airflow_llm_batch.domain.errors import ConfigError, WarehouseError, missing_extra
 from airflow_llm_batch.warehouses.arrow_types import is_untyped, simplest
-from airflow_llm_batch.warehouses.base import STAGE, Column, Conflict, Loaded, Warehouse, quoted, same_key
+from airflow_llm_batch.warehouses.base import STAGE, Column, Conflict, Loaded, Warehouse, quoted
 from airflow_llm_batch.warehouses.layout import Layout
 from airflow_llm_batch.warehouses.planning import KEY_COMMENT, UNTYPED_COMMENT, plan
 from airflow_llm_batch.warehouses.spec import Table
@@ -137,9 +137,8 @@ def _keep_answers(warehouse: Warehouse, columns: list[Column], prefix: str) -> N
     """Where the table has an answer and we have none to the same request, stage the table's answer."""
     by_name = {column.field.name: column for column in columns}
     status, request = by_name[f"{prefix}llm_status"], by_name[f"{prefix}llm_request_id"]
-    changes = ", ".join(f"{column.staged} = t.{quoted(column.name)}" for column in columns if column.is_generated)
-    warehouse.run(
-        f"UPDATE {STAGE} SET {changes} FROM {warehouse.target} AS t WHERE {same_key(columns)} "
-        f"AND t.{quoted(request.name)} = {STAGE}.{request.staged} "
-        f"AND t.{quoted(status.name)} IN {_ANSWERS} AND {STAGE}.{status.staged} NOT IN {_ANSWERS}"
+    warehouse.restage(
+        columns,
+        f"t.{quoted(request.name)} = {STAGE}.{request.staged} "
+        f"AND t.{quoted(status.name)} IN {_ANSWERS} AND {STAGE}.{status.staged} NOT IN {_ANSWERS}",
     )
