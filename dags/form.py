@@ -66,7 +66,7 @@ FORM = {
         FIRST,
         "Corpus",
         "support_messages.jsonl",
-        f"A CSV, JSONL or Parquet file, folder or glob: a name in `include/data`, or an address under `{ROOTS[-1]}`.",
+        f"CSV, JSONL or Parquet: a file, folder or glob in **include/data**, or under **{ROOTS[-1]}**.",
         type="string",
         minLength=1,
     ),
@@ -74,12 +74,14 @@ FORM = {
         FIRST,
         "Prompt",
         "A customer wrote: {{ text }}\n\nWhat is this message about?",
-        "`{{ column }}` stands for that column of each row. The labels or the schema, under Answer, are added for you.",
+        "**{{ column }}** stands for that column of each row. The labels or the schema are added for you.",
         type="string",
         format="multiline",
         minLength=1,
     ),
-    "plan_only": field(FIRST, "Plan only", False, "Show the rows, tokens and cost, and buy nothing.", type="boolean"),
+    "plan_only": field(
+        FIRST, "Plan only", False, "Show the rows, tokens and cost, and buy nothing.", type=["null", "boolean"]
+    ),
     "key": field(ROWS, "Key", "id", "The column that identifies a row. Empty numbers the rows.", type=OPTIONAL_TEXT),
     "keep": names(ROWS, "Columns to keep", ["text"], "Copied into the results. One on each line."),
     "row_limit": field(ROWS, "Row limit", None, "Read only this many rows.", type=["null", "integer"], minimum=1),
@@ -92,7 +94,7 @@ FORM = {
         MODEL,
         "Model",
         None,
-        f"By default `{BEDROCK_MODEL}` on Bedrock, `{SAGEMAKER_MODEL}` on SageMaker, `{LOCAL_MODEL}` on the worker.",
+        f"By default {BEDROCK_MODEL} on Bedrock, {SAGEMAKER_MODEL} on SageMaker and {LOCAL_MODEL} on the worker.",
         type=OPTIONAL_TEXT,
     ),
     "budget": field(
@@ -107,7 +109,7 @@ FORM = {
         RUN,
         "Table",
         "form_results",
-        "Upserted by key, through the connection `warehouse`. Empty keeps the results as Parquet only.",
+        "Upserted by key, through the connection **warehouse**. Empty keeps the results as Parquet only.",
         type=OPTIONAL_TEXT,
     ),
 }
@@ -176,4 +178,4 @@ def table(context: dict) -> Table | None:
 
 
 with DAG("form", params=FORM, is_paused_upon_creation=False, doc_md=__doc__, tags={"llm-batch"}):
-    BatchTaskGroup("batch", batch=batch, into=table, plan_only=lambda context: context["params"]["plan_only"])
+    BatchTaskGroup("batch", batch=batch, into=table, plan_only=lambda context: bool(context["params"]["plan_only"]))
