@@ -13,8 +13,8 @@ from tests.support.machine import side_environment
 
 OLDEST = "3.1.0"
 PACKAGES = [f"apache-airflow[postgres]=={OLDEST}", "hypothesis", "psutil", "pytest", "pytest-timeout"]
-# That release sets no upper bound on these, and does not start with their latest versions.
-PACKAGES += ["cadwyn<5.5", "fastapi<0.118", "sqlalchemy<2.1", "structlog<25.5"]
+# That release sets no upper bound on these, and does not work with their latest versions.
+PACKAGES += ["cadwyn<5.5", "cryptography<47", "fastapi<0.118", "sqlalchemy<2.1", "structlog<25.5"]
 
 # Real models and a browser would need torch, Ray and Playwright a second time.
 SELECTION = ["tests/airflow", "--ignore=tests/airflow/test_model_examples.py", "--ignore-glob=*/test_ui*.py"]
@@ -22,7 +22,9 @@ SELECTION = ["tests/airflow", "--ignore=tests/airflow/test_model_examples.py", "
 
 def main() -> int:
     print(f"Preparing Airflow {OLDEST}. The first time takes a minute or two.", flush=True)
-    folder = side_environment("oldest-airflow", [*PACKAGES, "--editable", f"{ROOT}[postgres,simulator]"])
+    folder = side_environment(
+        "oldest-airflow", [*PACKAGES, "--compile-bytecode", "--editable", f"{ROOT}[postgres,simulator]"]
+    )
     return subprocess.call([folder / "bin" / "python", "-m", "pytest", *(sys.argv[1:] or SELECTION)], cwd=ROOT)
 
 

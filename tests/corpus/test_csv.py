@@ -183,3 +183,10 @@ def test_banking77_is_read_as_the_csv_module_reads_it():
     path = shared_data("banking77/test.csv")
     with path.open(newline="", encoding="utf-8") as file:
         assert read_all(path).texts == [row["text"] for row in csv.DictReader(file)]
+
+
+def test_a_row_of_totals_is_a_listed_reject_and_a_document_that_says_total_is_not(tmp_path):
+    content = "kind,text,amount\nTotal,A real document,1\nx,Total,2\nGrand Total,,3.00\n"
+    read = read_all(saved(tmp_path / "sheet.csv", content))
+    assert read.texts == ["A real document", "Total"]
+    assert [(reject.line, "row of totals" in reject.error) for reject in read.rejects] == [(4, True)]

@@ -171,7 +171,7 @@ def test_a_bad_option_is_refused_by_name(options):
 
 def test_secrets_in_a_url_are_never_shown():
     corpus = Corpus("https://me:secret@127.0.0.1/a.csv?X-Amz-Signature=secret")
-    assert corpus.describe()["uri"] == "https://127.0.0.1/a.csv"
+    assert corpus._describe()["uri"] == "https://127.0.0.1/a.csv"
     assert "secret" not in repr(corpus)
 
 

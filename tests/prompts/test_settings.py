@@ -13,7 +13,7 @@ from airflow_llm_batch.prompts.spec import Prompt
 def test_a_prompt_file_is_read_late_and_gives_the_clean_text(tmp_path, encoding, end):
     prompt = replace(Prompt.from_file(str(tmp_path / "p.txt"), max_tokens=9), variables={"a": 1})
     (tmp_path / "p.txt").write_bytes(f"Café{end}{{{{ text }}}}{end}".encode(encoding))
-    assert prompt.loaded() == Prompt("Café\n{{ text }}\n", max_tokens=9, variables={"a": 1})
+    assert prompt._loaded() == Prompt("Café\n{{ text }}\n", max_tokens=9, variables={"a": 1})
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), (b" ", "is empty"), (b"caf\xe9", "UTF-8")])
@@ -21,7 +21,7 @@ def test_an_unusable_prompt_file_is_refused_by_name(tmp_path, content, cause):
     if content:
         (tmp_path / "p.txt").write_bytes(content)
     with pytest.raises(ConfigError, match=rf"p\.txt.*{cause}"):
-        Prompt.from_file(tmp_path / "p.txt").loaded()
+        Prompt.from_file(tmp_path / "p.txt")._loaded()
 
 
 @pytest.mark.parametrize(

@@ -171,3 +171,9 @@ def test_a_key_repeated_across_workers_is_refused(make, tmp_path):
         pq.write_table(pa.table({"id": [ord(name), 7], "text": [name, "x"]}), tmp_path / f"{name}.parquet")
     with pytest.raises(LLMBatchError, match=r"7 \(2 rows\)"):
         in_shares(over(make(0), f"{tmp_path}/*.parquet", key="id"), 2)
+
+
+@pytest.mark.parametrize("setting", [{"model": "m\ud800"}, {"output": Labels(["a\ud800", "b"])}])
+def test_a_setting_that_is_not_valid_text_is_refused(make, setting):
+    with pytest.raises(LLMBatchError, match="not valid text"):
+        make(3, **setting).run()

@@ -31,14 +31,17 @@ class Outcome:
 
 def dags_test(home, dag_id, *arguments, exit_code=0, **variables):
     """Run `airflow dags test` with these extra environment variables."""
-    ended = home.run("dags", "test", dag_id, *arguments, env={**home.environment, **variables})
-    assert ended.returncode == exit_code, ended.stdout[-12_000:]
+    log = home.folder / f"{dag_id}.log"
+    with log.open("w") as file:
+        ended = home.run("dags", "test", dag_id, *arguments, env={**home.environment, **variables}, stdout=file)
+    output = log.read_text(errors="replace")
+    assert ended.returncode == exit_code, f"The end of {log}:\n{output[-12_000:]}"
     latest = "dag_id = ?1 AND run_id = (SELECT run_id FROM dag_run WHERE dag_id = ?1 ORDER BY id DESC LIMIT 1)"
     with closing(sqlite3.connect(home.folder / "airflow.db")) as database:
         states = database.execute(f"SELECT task_id, state, try_number FROM task_instance WHERE {latest}", [dag_id])
         xcoms = database.execute(f"SELECT task_id, key, value FROM xcom WHERE {latest}", [dag_id])
         return Outcome(
-            ended.stdout,
+            output,
             {task: (state, tries) for task, state, tries in states},
             {(task, key): json.loads(value) if isinstance(value, str) else value for task, key, value in xcoms},
         )

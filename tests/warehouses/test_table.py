@@ -14,13 +14,13 @@ def test_a_password_is_read_whole_and_never_shown(written):
     assert (found.password, found.host, found.port) == (written.replace("%40", "@"), "127.0.0.1", 5433)
     assert found.extra == {"sslmode": "require"}
     assert "hun" not in repr(table)
-    assert table.asset_uri == "x-llm-batch://table/postgres/127.0.0.1/5433/db/t"
+    assert table._asset_uri == "x-llm-batch://table/postgres/127.0.0.1/5433/db/t"
 
 
 def test_a_password_in_the_query_is_not_taken_for_the_host():
     table = Table("t", uri="postgresql://127.0.0.1:5432/db?user=me@corp&password=hun@ter2")
     assert parse_uri(table.uri).extra == {"user": "me@corp", "password": "hun@ter2"}
-    assert table.asset_uri == "x-llm-batch://table/postgres/127.0.0.1/5432/db/t"
+    assert table._asset_uri == "x-llm-batch://table/postgres/127.0.0.1/5432/db/t"
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,9 @@ def test_a_mistake_is_refused_without_quoting_a_password(name, settings, message
 
 def test_a_name_is_checked_once_it_is_rendered():
     table = Table("{{ var.value.schema }}.t_{{ ds }}", conn_id="warehouse")
-    assert dataclasses.replace(table, name="a.t_2026-03-01").asset_uri == "x-llm-batch://table/warehouse/a.t_2026-03-01"
+    assert (
+        dataclasses.replace(table, name="a.t_2026-03-01")._asset_uri == "x-llm-batch://table/warehouse/a.t_2026-03-01"
+    )
     with pytest.raises(ConfigError):
         dataclasses.replace(table, name=".t")
 

@@ -110,7 +110,7 @@ class LoadOperator(RunOperator):
 
 def _asset(table: Table) -> Asset:
     """For a scheme without `x-`, Airflow imports every provider's asset module, and with them boto3."""
-    return Asset("x-" + table.asset_uri.removeprefix("x-"))
+    return Asset("x-" + table._asset_uri.removeprefix("x-"))
 
 
 def _totals(session: Session) -> dict[str, Any]:

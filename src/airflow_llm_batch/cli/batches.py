@@ -132,7 +132,7 @@ def _shown_columns(prompt: Prompt, output: Any) -> list[str]:
     from airflow_llm_batch.prompts.rows import RowTemplate
 
     taken = {name.casefold() for name in ("answer", "scores", *(describe(output).schema or {}).get("properties", ()))}
-    fields = RowTemplate(prompt.loaded()).fields
+    fields = RowTemplate(prompt._loaded()).fields
     return [name for name in fields if name.casefold() not in taken and not name.casefold().startswith("llm_")]
 
 

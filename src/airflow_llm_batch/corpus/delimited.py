@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import accumulate, islice
@@ -28,6 +29,7 @@ from airflow_llm_batch.domain.errors import CorpusError
 
 HEADER_HINT = "If those are not its column names, add a header or pass Corpus(header_line=) or Corpus(delimiter=)."
 _SAMPLE_LINES = 2000
+_TOTAL = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
 
 
 class _Overflow(Exception):
@@ -120,6 +122,8 @@ def read_csv(source: Source, corpus: Corpus, wanted: Wanted) -> Iterator[Records
         if batch.size >= CHUNK_BYTES or len(batch.rows) + len(batch.rejects) == CHUNK_ROWS:
             yield batch.records()
             batch = _Batch(dialect.header, positions)
+        if not isinstance(cells, str) and _is_totals(cells, positions):
+            cells = "This is a spreadsheet's row of totals, not a document."
         if isinstance(cells, str):
             excerpt = repair("".join(line[:EXCERPT_CHARS] for line in lines.row[:20])[:EXCERPT_CHARS]).rstrip("\r\n")
             batch.rejects.append(Reject(source.uri, lines.before + 1, cells, excerpt))
@@ -195,6 +199,15 @@ def _rows(lines: _Lines, dialect: Dialect, uri: str) -> Iterator[list[str] | str
         else:
             hint = f" A cell that holds {dialect.delimiter!r} must be in quotes." if len(cells) > width else ""
             yield f"The header has {width} cells, and this row has {len(cells)}.{hint}"
+
+
+def _is_totals(cells: list[str], positions: dict[str, int]) -> bool:
+    """Only where a column that is read is blank, and no cell but the first has a word, so that no document is lost."""
+    return (
+        _TOTAL.fullmatch(cells[0]) is not None
+        and not any(map(str.isalpha, "".join(cells[1:])))
+        and any(not cells[position].strip() for position in positions.values())
+    )
 
 
 def _could_be_row(line: str, width: int) -> bool:

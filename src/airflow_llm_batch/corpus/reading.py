@@ -89,7 +89,7 @@ def survey(corpus: Corpus, fields: Sequence[str], connections: Connections, opti
                 raise _missing(name, list(columns), looks[0].pieces[0], "The corpus")
     for look in looks:
         if corpus.key is not None and look.complete and not look.empty:
-            for name in sorted(set(corpus.keys) - _present(corpus.keys, look)):
+            for name in sorted(set(corpus._keys) - _present(corpus._keys, look)):
                 raise _missing(name, look.columns, look.pieces[0], look.pieces[0].uri)
     pieces = [piece for look in looks for piece in look.pieces]
     return Survey(pieces, list(columns)[:_MAX_KNOWN_COLUMNS], list(optional))
@@ -110,8 +110,8 @@ def read(
 
 
 def _wanted(corpus: Corpus, fields: Sequence[str], optional: Sequence[str]) -> Wanted:
-    keep = [name for name in corpus.keep if name not in corpus.keys]
-    required = tuple(dict.fromkeys([*(() if corpus.key is None else corpus.keys), *keep, *fields]))
+    keep = [name for name in corpus.keep if name not in corpus._keys]
+    required = tuple(dict.fromkeys([*(() if corpus.key is None else corpus._keys), *keep, *fields]))
     return Wanted(tuple(dict.fromkeys([*required, *optional])), required, corpus.limit or sys.maxsize)
 
 
@@ -135,7 +135,7 @@ def _look(files: Files, corpus: Corpus, wanted: Wanted, uri: str, size: int, sam
     with files.open(uri) as source:
         if kind == "parquet":
             pieces, schema, rows = split_parquet(source)
-            for name, position in find_columns([*corpus.keys, *corpus.keep], schema.names, uri).items():
+            for name, position in find_columns([*corpus._keys, *corpus.keep], schema.names, uri).items():
                 _check_key(name, storable(name, schema.field(position).type), corpus)
             return _Look(pieces, schema.names, empty=not rows)
         if kind == "csv":
@@ -178,11 +178,11 @@ def _chunk(records: Records, piece: Piece, corpus: Corpus, wanted: Wanted, field
         for name, position in find_columns(wanted.names, list(folders), piece.uri).items()
     }
     columns.update(records.columns)
-    kept = {name: _array(name, columns.get(name, pa.nulls(rows))) for name in (*corpus.keys, *corpus.keep)}
+    kept = {name: _array(name, columns.get(name, pa.nulls(rows))) for name in (*corpus._keys, *corpus.keep)}
     if corpus.key is None:
         numbers = pa.array(records.numbers, pa.int64()).cast(pa.string())
         kept[ROW_KEY] = pc.binary_join_element_wise(repair(piece.uri), numbers, ":")
-    for name in corpus.keys:
+    for name in corpus._keys:
         _check_key(name, storable(name, kept[name].type), corpus)
         if piece.format == "csv" and name in records.columns:
             # CSV has no other way to write a null.
@@ -208,5 +208,5 @@ def _array(name: str, column: Column) -> pa.Array:
 
 
 def _check_key(name: str, kind: pa.DataType, corpus: Corpus) -> None:
-    if name in corpus.keys and pa.types.is_nested(kind):
+    if name in corpus._keys and pa.types.is_nested(kind):
         raise CorpusError(f"The key {name!r} holds lists or objects. Choose columns of text, numbers or dates.")

@@ -56,7 +56,7 @@ class Corpus:
         object.__setattr__(self, "keep", _names("keep", self.keep))
         for name in ("limit", "header_line"):
             if getattr(self, name) is not None:
-                require_count(f"Corpus({name}=)", getattr(self, name))
+                require_count(f"Corpus({name}=)", getattr(self, name), most=10**15)
         self._check_file_options()
 
     @classmethod
@@ -74,22 +74,22 @@ class Corpus:
         return cls("frame", key=key, keep=keep, limit=limit, _frame=frame)
 
     @property
-    def keys(self) -> tuple[str, ...]:
+    def _keys(self) -> tuple[str, ...]:
         """The key columns of the results."""
         return (ROW_KEY,) if self.key is None else _names("key", self.key)
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         """These settings as JSON, without secrets."""
         options = ("limit", "format", "conn_id", "encoding", "delimiter", "header_line", "quoted")
         return {
             "uri": without_secrets(str(self.uri)),
-            "key": list(self.keys),
-            "keep": [name for name in self.keep if name not in self.keys],
+            "key": list(self._keys),
+            "keep": [name for name in self.keep if name not in self._keys],
             **{name: getattr(self, name) for name in options if getattr(self, name) is not None},
         }
 
     def __repr__(self) -> str:
-        settings = self.describe()
+        settings = self._describe()
         return f"Corpus({settings.pop('uri')!r}, {', '.join(f'{k}={v!r}' for k, v in settings.items())})"
 
     def _check_file_options(self) -> None:

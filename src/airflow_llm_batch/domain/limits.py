@@ -52,7 +52,7 @@ class Limits:
                 f"Limits(deadline=) takes a timedelta or a datetime with a time zone, not {self.deadline!r}."
             )
 
-    def deadline_for(self, started_at: datetime) -> datetime | None:
+    def _deadline_for(self, started_at: datetime) -> datetime | None:
         return started_at + self.deadline if isinstance(self.deadline, timedelta) else self.deadline
 
 

@@ -44,7 +44,7 @@ class Prompt:
             raise ConfigError(f"Prompt(system=) must be text, not {self.system!r}.")
         if self.documents is not None and not (isinstance(self.documents, str) and self.documents):
             raise ConfigError("Prompt(documents=) must be the name of the column that holds each row's documents.")
-        require_count("Prompt(max_tokens=)", self.max_tokens)
+        require_count("Prompt(max_tokens=)", self.max_tokens, most=10_000_000)
         if self.temperature is not None and not _is_temperature(self.temperature):
             raise ConfigError(f"Prompt(temperature=) must be a number of at least 0, not {self.temperature!r}.")
         if not isinstance(self.variables, Mapping | None):
@@ -74,7 +74,7 @@ class Prompt:
             variables=variables,
         )
 
-    def loaded(self) -> Prompt:
+    def _loaded(self) -> Prompt:
         """This prompt, with the text of its file in place of the path."""
         return replace(self, template=_read(self.template)) if isinstance(self.template, Path) else self
 

@@ -45,7 +45,7 @@ class Table:
             raise ConfigError(f"iam_role= must be like arn:aws:iam::123456789012:role/name, not {self.iam_role!r}.")
 
     @property
-    def asset_uri(self) -> str:
+    def _asset_uri(self) -> str:
         """Names this table to Airflow. It holds no secret."""
         place = [str(self.conn_id)]
         if self.uri:

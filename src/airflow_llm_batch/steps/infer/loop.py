@@ -253,7 +253,7 @@ def _terms(session: Session) -> Terms:
         session.tariff.require_known(direct=not session.uses_jobs)
     return Terms(
         limits=session.limits,
-        deadline=session.limits.deadline_for(session.spec.started_at),
+        deadline=session.limits._deadline_for(session.spec.started_at),
         plan=session.selection.plan,
         tariff=session.tariff,
         min_records=session.capacity.min_records,

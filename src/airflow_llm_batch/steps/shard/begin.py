@@ -37,7 +37,11 @@ def begin(
     """Create a run, in the store or, for a plan, in `scratch`. The definition's templates are already filled."""
     try:
         with explained():
-            return _begin(definition, connections, origin, workers, scratch)
+            try:
+                return _begin(definition, connections, origin, workers, scratch)
+            except UnicodeEncodeError as error:
+                near = error.object[max(0, error.start - 30) : error.end + 30]
+                raise ConfigError(f"A setting of the batch is not valid text, at {near!r}. Retype it.") from None
     except LLMBatchError as error:
         error.args = (f"{error}\nThis run has bought nothing.",)
         raise
@@ -47,7 +51,7 @@ def _begin(
     definition: Definition, connections: Connections, origin: Origin | None, workers: int, scratch: Files | None
 ) -> Session:
     require_count("workers", workers, most=MAX_WORKERS)
-    corpus, prompt = definition.corpus, definition._prompt.loaded()
+    corpus, prompt = definition.corpus, definition._prompt._loaded()
     variables = msgspec.json.decode(msgspec.json.encode(dict(prompt.variables or {}), enc_hook=str))
     template = RowTemplate(dataclasses.replace(prompt, variables=variables))
     output = describe(definition.output)
@@ -83,9 +87,9 @@ def _begin(
         origin=origin,
         position=store.log.ledger.head,
         workers=workers,
-        corpus=corpus.describe(),
-        key=tuple(corpus.keys),
-        keep=tuple(name for name in corpus.keep if name not in corpus.keys),
+        corpus=corpus._describe(),
+        key=tuple(corpus._keys),
+        keep=tuple(name for name in corpus.keep if name not in corpus._keys),
         template=str(prompt.template),
         variables=variables,
         documents=prompt.documents,

@@ -36,7 +36,7 @@ def scan(session: Session, worker: int, spool: Spool | None) -> Scan:
     run, corpus = session.run, session.definition.corpus
     if done := run.find(f"scans/{worker}.json", Scan):
         return done
-    if encode(corpus.describe()) != encode(session.spec.corpus):
+    if encode(corpus._describe()) != encode(session.spec.corpus):
         raise ConfigError("The corpus was edited after this run began. Start a new run (clear the whole task group).")
     found = run.need("survey.json", Survey, "shard")
     maker = RequestMaker(session)
