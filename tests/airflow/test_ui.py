@@ -84,9 +84,7 @@ def finished(site, page):
     site.held.add(STORE)
     site.aws.faults.next_jobs(Fate.partial(120))
     site.aws.faults.fail_records(lambda prompt: "review 13." in prompt, message="The input is malformed.")
-    page.goto(f"{site.services.url}/dags/form")
-    page.get_by_role("button", name="Trigger").first.click()
-    form = page.get_by_role("dialog")
+    form = open_form(site, page)
     typed = {
         None: {"corpus": "s3://lake/reviews.jsonl", "prompt": "Judge {{ text }}."},
         "Rows": {"row_limit": "150"},
@@ -99,9 +97,7 @@ def finished(site, page):
         for name, value in fields.items():
             form.locator(f"[name=element_{name}]").fill(value)
             form.locator(f"[name=element_{name}]").blur()
-    form.get_by_role("button", name="Trigger").click()
-    page.wait_for_url("**/runs/**")
-    run = DagRun(site, "form", unquote(page.url.partition("/runs/")[2].split("/")[0]))
+    run = submit(site, page, form)
     page.get_by_role("link", name="Batch report").click()
 
     report = page.frame_locator("iframe")
@@ -117,10 +113,23 @@ def finished(site, page):
 
 
 @pytest.fixture(scope="module")
-def planned(site):
-    run = site.trigger("form", conf={"plan_only": True})
-    run.ends()
+def planned(site, page):
+    form = open_form(site, page)
+    form.locator("label:has([name=element_plan_only])").click()
+    (run := submit(site, page, form)).ends()
     return run
+
+
+def open_form(site, page):
+    page.goto(f"{site.services.url}/dags/form")
+    page.get_by_role("button", name="Trigger").first.click()
+    return page.get_by_role("dialog")
+
+
+def submit(site, page, form):
+    form.get_by_role("button", name="Trigger").click()
+    page.wait_for_url("**/runs/**")
+    return DagRun(site, "form", unquote(page.url.partition("/runs/")[2].split("/")[0]))
 
 
 def report_of(run, user="admin", **params):
@@ -195,7 +204,7 @@ def test_plan_only_shows_the_cost_and_buys_nothing(site, page, planned):
     report = open_tab(page, planned)
     expect(report.locator("#state")).to_have_text("Plan only")
     expect(report.locator("#plan")).to_contain_text(re.compile(r"Rows\s*120.*Expected cost\s*\$0\.\d+", re.DOTALL))
-    assert not [prompt for prompt in site.aws.bill.prompts if "A customer wrote" in prompt]
+    assert not [prompt for prompt in site.aws.bill.prompts if "What is this message about?" in prompt]
 
 
 def test_an_xcom_cannot_point_the_report_at_another_runs_rows(site, finished, planned):
