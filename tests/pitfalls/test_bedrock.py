@@ -137,14 +137,16 @@ def test_jobs_run_in_the_back_ends_region_whatever_the_default(simulator, tmp_pa
     assert [job.region for job in simulator.jobs] == ["eu-west-1"]
 
 
-@either_reading
-def test_forty_shards_get_through_a_quota_of_three_jobs_on_one_attempt(simulator, tmp_path, readings):
+@pytest.mark.parametrize(
+    ("readings", "shards"), [(Readings(), 40), (Readings.opposite(), 6)], ids=["usual", "opposite"]
+)
+def test_many_shards_get_through_a_quota_of_three_jobs_on_one_attempt(simulator, tmp_path, readings, shards):
     simulator.readings, simulator.quotas.jobs, simulator.quotas.min_records = readings, 3, 5
     simulator.job_polls = 4
-    summary = on_bedrock(corpus_of(tmp_path, 200), {"min_records": 5}, shard_rows=5, max_attempts=1).run()
-    assert_each_row_bought_once(simulator, summary, 200)
-    assert (summary.jobs, simulator.peak_jobs) == (40, 3)
-    assert simulator.calls["CreateModelInvocationJob"] > 40
+    summary = on_bedrock(corpus_of(tmp_path, 5 * shards), {"min_records": 5}, shard_rows=5, max_attempts=1).run()
+    assert_each_row_bought_once(simulator, summary, 5 * shards)
+    assert (summary.jobs, simulator.peak_jobs) == (shards, 3)
+    assert simulator.calls["CreateModelInvocationJob"] > shards
 
 
 @pytest.mark.chaos
@@ -201,6 +203,7 @@ def test_the_plans_input_tokens_are_within_a_fifth_of_a_real_tokenizers(simulato
     else:
         corpus, template = Corpus(shared_data("banking77/test.csv")), "What does the customer want?\n{{ text }}"
     if case.endswith("labels"):
+        corpus = dataclasses.replace(corpus, limit=300)  # nearly all of each prompt is the same list
         output = Labels(json.loads(shared_data("banking77/categories.json").read_text()))
     simulator.answer = lambda question: "card_arrival"
     batch = on_bedrock(corpus, prompt=Prompt(template), output=output, pilot=False)

@@ -113,7 +113,6 @@ def test_one_bad_record_in_100_000_is_isolated_within_five_rounds(simulator, tmp
     simulator.add_sagemaker_model("model", failing({"row 41022"}, "cannot read {}"))
     summary = on_sagemaker(corpus_of(tmp_path, 100_000)).run()
     assert_answered(simulator, summary, 100_000, but=[41022])
-    print([job.records for job in simulator.jobs])
     assert len(simulator.jobs) <= 5
 
 
