@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import platform
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from airflow_llm_batch import Batch, Corpus, Embedding, Labels, Prompt, Scores
 from airflow_llm_batch.backends import Local
 from airflow_llm_batch.backends.connections import DefaultConnections
 from airflow_llm_batch.backends.local.checkpoint import Checkpoint
+from airflow_llm_batch.backends.local.linear import speed_up_linear_layers
 from airflow_llm_batch.domain.errors import ConfigError, TransientError
 from airflow_llm_batch.domain.requests import OutputSpec, Recipe, Request
 from tests.support.machine import ROOT
@@ -216,6 +218,16 @@ def test_embeddings_follow_the_models_own_pooling_and_normalisation(tmp_path):
     (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]')
     with pytest.raises(ConfigError, match="Dense layer"):
         Local(folder)._check(VECTORS, "", documents=False)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has the faster library")
+def test_the_faster_linear_layers_are_in_use_and_change_no_result(tiny):
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(tiny), torch.arange(40).reshape(2, 20)
+    with torch.inference_mode():
+        expected = model(ids).logits
+        speed_up_linear_layers(model)
+        assert type(model.lm_head) is not torch.nn.Linear
+        torch.testing.assert_close(model(ids).logits, expected)
 
 
 def test_running_out_of_memory_halves_the_batch_for_good_and_loses_no_row(tiny):

@@ -11,6 +11,7 @@ import torch
 
 from airflow_llm_batch.backends.local.checkpoint import Checkpoint, first_line, quiet
 from airflow_llm_batch.backends.local.devices import choose_device, is_out_of_memory, release_memory, require_working
+from airflow_llm_batch.backends.local.linear import speed_up_linear_layers
 from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError
 from airflow_llm_batch.domain.replies import Reply
 from airflow_llm_batch.domain.requests import Request
@@ -47,6 +48,7 @@ class LocalEngine:
             self._model = model.to(self._device)
         except torch.OutOfMemoryError:
             raise ConfigError(f"{name} does not fit on {self._device}. Try dtype='bfloat16' or device='cpu'.") from None
+        speed_up_linear_layers(self._model)
 
     def answer(self, lines: Sequence[bytes]) -> list[Reply]:
         replies: dict[int, Reply] = {}
