@@ -87,7 +87,7 @@ def the_nightly_example_loads_its_day_and_announces_the_table(site):
     assert loaded == [(row["id"], day, True, row["text"].partition("\n")[0]) for row in messages]
     (event,) = site.api("GET", "assets/events?source_dag_id=nightly_bedrock")["asset_events"]
     assert event["uri"] == "x-llm-batch://table/warehouse/support_triage"
-    assert event["extra"]["counts"] == {"ok": len(messages)}
+    assert (event["extra"]["rows_ok"], event["extra"]["rows_error"]) == (len(messages), 0)
     assert event["extra"]["cost_usd"] > 0
 
     links = site.api("GET", f"{run.path}/taskInstances/triage.infer/links")["extra_links"]
@@ -119,6 +119,8 @@ def four_workers_give_the_results_and_bill_of_one_though_one_is_killed(site):
         run.ends()
 
     one.assert_whole()
+    (event,) = site.api("GET", "assets/events?source_dag_id=spread")["asset_events"]
+    assert (event["uri"], event["extra"]["sent"]) == ("x-llm-batch://table/warehouse/four_workers", 333)
     assert runs[1].task("batch.scan", "try_number", index=2) == 2
     columns = "id, text, answer, llm_status, llm_request_id, llm_input_tokens, llm_output_tokens"
     assert four.table(columns) == one.table(columns)

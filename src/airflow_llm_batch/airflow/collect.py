@@ -49,15 +49,8 @@ class CollectOperator(RunOperator):
         collect(session)
 
     def _measure(self, totals: dict[str, Any]) -> None:
-        from airflow_llm_batch.domain.replies import STATUSES
-
-        figures = {
-            **{name: totals[name] for name in ("rows", "sent", "reused", "jobs", "input_tokens", "output_tokens")},
-            **{f"rows_{status}": totals["counts"].get(status, 0) for status in STATUSES},
-            "cost_usd": totals["cost_usd"],
-        }
         # Gauges, so that running this task again does not count the same spend twice. StatsD has no tags.
-        for name, value in figures.items():
+        for name, value in _figures(totals).items():
             if value is not None:
                 Stats.gauge(f"llm_batch.{name}", value, tags={"dag_id": self.dag_id, "task_id": self.task_id})
                 Stats.gauge(f"llm_batch.{self.dag_id}.{self.task_id}.{name}", value)
@@ -89,7 +82,7 @@ class LoadOperator(RunOperator):
         self._into = into
         # A table that is chosen at run time can only be declared through an alias.
         alias = f"llm-batch/{self.dag_id}/{self.task_id}"
-        self._outlet = _asset(into) if isinstance(into, Table) else AssetAlias(alias)
+        self._outlet = Asset(into._asset_uri) if isinstance(into, Table) else AssetAlias(alias)
         self.outlets = [*self.outlets, self._outlet]
 
     def execute(self, context: Context) -> None:
@@ -101,16 +94,21 @@ class LoadOperator(RunOperator):
                 return
             totals = _totals(session)
             load(session, table)
-        event, extra = context["outlet_events"][self._outlet], {"table": table.name, **totals}
+        event = context["outlet_events"][self._outlet]
+        extra = {"table": table.name, "run": totals["run"], RESULTS_KEY: totals[RESULTS_KEY], **_figures(totals)}
         if isinstance(self._outlet, Asset):
             event.extra = extra
         else:
-            event.add(_asset(table), extra=extra)
+            event.add(Asset(table._asset_uri), extra=extra)
 
 
-def _asset(table: Table) -> Asset:
-    """For a scheme without `x-`, Airflow imports every provider's asset module, and with them boto3."""
-    return Asset("x-" + table._asset_uri.removeprefix("x-"))
+def _figures(totals: dict[str, Any]) -> dict[str, Any]:
+    """Flat, as a metric must be. Airflow 3.1 also fails a task that sends a nested value through an alias."""
+    from airflow_llm_batch.domain.replies import STATUSES
+
+    names = "rows", "sent", "reused", "jobs", "input_tokens", "output_tokens", "cost_usd"
+    by_status = {f"rows_{status}": totals["counts"].get(status, 0) for status in STATUSES}
+    return {name: totals[name] for name in names} | by_status
 
 
 def _totals(session: Session) -> dict[str, Any]:
