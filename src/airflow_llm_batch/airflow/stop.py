@@ -72,7 +72,7 @@ class StopOperator(RunOperator):
         batch, connections = self._source.build(context), AirflowConnections()
         first: Any = self.dag.get_task(self._first_task_id)
         # The owner outlives a clear, so this also finds the jobs of the group's earlier runs in this DAG run.
-        owner, stopped = first._origin(context).owner, set()
+        owner, stopped = first._origin(context).owner, set[str]()
 
         def sweep(store: Store) -> None:
             shards = [shard for shard in store.log.ledger.in_flight.values() if shard.id not in stopped]

@@ -37,7 +37,7 @@ class JobsTrigger(BaseTrigger):
     """Fires once a worker has something to do. `wait`, `access` and `memory` are JSON, and hold no secret."""
 
     def __init__(self, *, wait: str, access: str, poll_seconds: float, memory: str) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.wait, self.access, self.poll_seconds, self.memory = wait, access, poll_seconds, memory
 
     @classmethod
@@ -64,7 +64,7 @@ class JobsTrigger(BaseTrigger):
             # A trigger that raises uses up a try, and under `airflow dags test` all of them.
             self.log.exception("The jobs cannot be watched from here. A worker will look at them.")
             await asyncio.sleep(self.poll_seconds)
-        yield TriggerEvent(self.memory)
+        yield TriggerEvent(self.memory)  # type: ignore[no-untyped-call]
 
     async def _watch(self) -> None:
         # Imports and boto3 block, and the event loop is shared with every other trigger.
