@@ -62,13 +62,13 @@ def test_the_demo_works_on_each_back_end_and_a_second_run_sends_nothing(tmp_path
 
 def test_local_rag_answers_from_the_articles(home, tmp_path, variables):  # noqa: F811
     dags_test(home, "local_rag", **variables)
-    assert "45 days" in query(tmp_path, "SELECT llm_text FROM local_rag WHERE id = 1")[0][0]
+    assert "7 euros" in query(tmp_path, "SELECT answer FROM local_rag WHERE id = 2")[0][0]
 
 
 def test_open_inference_answers_from_the_articles(home, tmp_path, variables):  # noqa: F811
     with mlserver(["chat-custom"]) as url:
         dags_test(home, "open_inference", LLM_BATCH_MLSERVER_URL=url, **variables)
-    assert "45 days" in query(tmp_path, "SELECT llm_text FROM open_inference WHERE id = 1")[0][0]
+    assert "7 euros" in query(tmp_path, "SELECT answer FROM open_inference WHERE id = 2")[0][0]
 
 
 def test_openai_compatible_takes_its_key_from_a_connection(home, tmp_path, variables):  # noqa: F811
