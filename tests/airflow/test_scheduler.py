@@ -3,6 +3,7 @@
 import csv
 import json
 from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
 from urllib.parse import quote
 
 import duckdb
@@ -115,6 +116,9 @@ def four_workers_give_the_results_and_bill_of_one_though_one_is_killed(site):
     four = Case(site, "four_workers", **corpus, crash=crash)
     four.edit(corpus="s3://lake/one_worker/corpus/")
     runs = one.start(), four.start("spread")
+    if version("apache-airflow-core") == "3.1.0":  # it retries no task that a signal killed: apache/airflow#55753
+        runs[1].ends("failed")
+        runs[1].clear("batch.scan")
     for run in runs:
         run.ends()
 
