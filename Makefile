@@ -24,7 +24,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 chaos: install
-	$(BIN)/pytest --numprocesses 2 -m chaos
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m chaos
 
 test-oldest-airflow: install
 	$(BIN)/python -m scripts.oldest_airflow

@@ -51,6 +51,7 @@ def duckdb_floor(corpus: str, folder: str, suffix: str) -> None:
         || to_json('Triage this ticket.' || chr(10) || subject || chr(10) || body || $suffix) || '}}]}}]}}}}'
     """
     connection = duckdb.connect(config={"preserve_insertion_order": False, "autoinstall_known_extensions": False})
+    connection.execute("SET enable_progress_bar = false")
     connection.execute(
         f"COPY (SELECT {line} FROM read_parquet($corpus)) TO $out (FORMAT csv, HEADER false, QUOTE '', ESCAPE '')",
         {"suffix": suffix, "corpus": corpus, "out": f"{folder}/all.jsonl"},

@@ -14,11 +14,11 @@ SCHEMA = pa.schema([("id", ID), ("size", pa.int32()), ("text", pa.large_string()
 
 
 class Spool:
-    """On this machine's temporary disk, or in the run's folder when other machines must read it."""
+    """On this machine's temporary disk, or `shared` in the run's folder when other machines must read it."""
 
-    def __init__(self, files: Files, folder: str, *, compress: bool) -> None:
-        self._files, self._folder = files, folder
-        self._options = pa.ipc.IpcWriteOptions(compression="lz4" if compress else None, use_threads=False)
+    def __init__(self, files: Files, folder: str, *, shared: bool) -> None:
+        self._files, self._folder, self._shared = files, folder, shared
+        self._options = pa.ipc.IpcWriteOptions(compression="lz4" if shared else None, use_threads=False)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[pa.ipc.RecordBatchFileWriter]:
@@ -34,6 +34,8 @@ class Spool:
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
             for index in range(reader.num_record_batches):
                 yield reader.get_batch(index)
+        if not self._shared:  # no retry can want it, and the shards can use its room
+            self.discard(name)
 
     def discard(self, name: str) -> None:
         self._files.delete([self._path(name)])

@@ -37,7 +37,7 @@ def plan(definition: Definition, connections: Connections) -> Plan:
 def shard(session: Session, into: Table | None) -> None:
     """Everything after `begin`, on one machine."""
     with session.step("shard"), _scratch() as scratch:
-        spool = Spool(scratch, "spool", compress=False)
+        spool = Spool(scratch, "spool", shared=False)
         scan(session, 0, spool)
         _select_and_vet(session, into)
         pack(session, 0, spool)
@@ -78,7 +78,7 @@ def _select_and_vet(session: Session, into: Table | None) -> None:
 
 
 def _shared_spool(session: Session) -> Spool:
-    return Spool(session.run.files, session.run.path("spool"), compress=True)
+    return Spool(session.run.files, session.run.path("spool"), shared=True)
 
 
 @contextmanager
