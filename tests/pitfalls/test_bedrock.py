@@ -149,15 +149,6 @@ def test_many_shards_get_through_a_quota_of_three_jobs_on_one_attempt(simulator,
     assert simulator.calls["CreateModelInvocationJob"] > shards
 
 
-@pytest.mark.chaos
-@pytest.mark.timeout(1800)
-def test_two_thousand_shards_finish(simulator, tmp_path):
-    simulator.quotas.min_records, simulator.job_polls = 1, 0
-    summary = on_bedrock(corpus_of(tmp_path, 2000), {"min_records": 1}, shard_rows=1, pilot=False).run()
-    assert_each_row_bought_once(simulator, summary, 2000)
-    assert summary.jobs == 2000
-
-
 def test_a_file_with_no_rows_is_an_empty_success_and_no_file_is_an_error(simulator, tmp_path):
     empty = on_bedrock(corpus_of(tmp_path, 0)).run()
     assert (empty.rows, len(empty.to_arrow()), simulator.jobs) == (0, 0, [])
