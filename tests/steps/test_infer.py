@@ -195,6 +195,6 @@ def test_each_poll_logs_one_line_of_rows_jobs_and_failures(make, service, caplog
     caplog.set_level(logging.INFO)
     Inference(sharded(make(30, shard_rows=10, max_jobs=2))).advance()
     assert [record.getMessage() for record in caplog.records if hasattr(record, "progress")] == [
-        "30 rows: 0 of 30 new requests done | jobs: 2 running, 0 queued, 0 ended, 1 shards to go | 0 failures | "
+        "30 rows: 0 of 30 new requests done | jobs: 2 running, 0 queued, 0 ended, 1 shard to go | 0 failures | "
         "spent $0.00"
     ]

@@ -21,8 +21,8 @@ from airflow_llm_batch.cli.progress import following
 from airflow_llm_batch.cli.screen import Screen
 from airflow_llm_batch.domain.checks import Check
 from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, StoreError
+from airflow_llm_batch.domain.wording import counted
 from airflow_llm_batch.prompts.context import fill
-from airflow_llm_batch.report.wording import counted
 from airflow_llm_batch.steps.session import Session, explained
 from airflow_llm_batch.steps.shard.begin import begin
 from airflow_llm_batch.steps.shard.scan import scan

@@ -20,9 +20,9 @@ from airflow_llm_batch.domain.errors import LLMBatchError
 from airflow_llm_batch.domain.identity import RequestIds
 from airflow_llm_batch.domain.replies import ANSWERS
 from airflow_llm_batch.domain.requests import Recipe, with_documents
+from airflow_llm_batch.domain.wording import moment, shown
 from airflow_llm_batch.report.causes import fix_for
 from airflow_llm_batch.report.jobs import short_name
-from airflow_llm_batch.report.wording import moment, shown
 from airflow_llm_batch.steps.shard.requests import row_template
 from airflow_llm_batch.store import rows
 from airflow_llm_batch.store.runs import Run

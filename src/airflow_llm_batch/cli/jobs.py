@@ -15,11 +15,10 @@ from airflow_llm_batch.cli.places import Place
 from airflow_llm_batch.cli.screen import Screen
 from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, suggest
 from airflow_llm_batch.domain.jobs import JobStatus, Phase, input_uri, job_name, output_uri
+from airflow_llm_batch.domain.wording import counted, dollars, duration, moment
 from airflow_llm_batch.report.jobs import Job
-from airflow_llm_batch.report.wording import counted, duration, moment
 from airflow_llm_batch.steps.infer.driver import Driver, stop_jobs
 from airflow_llm_batch.store.entries import Open
-from airflow_llm_batch.store.records import dollars
 
 STATUSES = (*get_args(Phase), "unsent", "unknown", "open")
 _STOPPABLE = ("waiting", "running", "unknown", "open")

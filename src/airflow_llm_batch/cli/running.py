@@ -20,9 +20,8 @@ from airflow_llm_batch.cli.progress import following, interruptible
 from airflow_llm_batch.cli.screen import Screen
 from airflow_llm_batch.corpus.spec import ROW_KEY
 from airflow_llm_batch.domain.errors import LLMBatchError
-from airflow_llm_batch.report.wording import counted, shown
+from airflow_llm_batch.domain.wording import counted, dollars, shown
 from airflow_llm_batch.steps.summary import Summary
-from airflow_llm_batch.store.records import dollars
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS, _PREVIEW_LENGTH = 5, 6, 100
 _ESTIMATE = (

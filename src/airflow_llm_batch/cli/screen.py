@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TextIO
 
 from airflow_llm_batch.domain.errors import ConfigError
-from airflow_llm_batch.report.wording import visible
+from airflow_llm_batch.domain.wording import visible
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -14,9 +14,8 @@ from airflow_llm_batch.cli.places import Place
 from airflow_llm_batch.cli.running import rows_line, tokens_line
 from airflow_llm_batch.cli.screen import Screen
 from airflow_llm_batch.domain.errors import LLMBatchError
+from airflow_llm_batch.domain.wording import dollars, duration, moment
 from airflow_llm_batch.report.account import Account, Requests
-from airflow_llm_batch.report.wording import duration, moment
-from airflow_llm_batch.store.records import dollars
 
 _JOBS_SHOWN = 10
 _QUIET = timedelta(minutes=10)

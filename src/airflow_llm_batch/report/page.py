@@ -16,14 +16,15 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from airflow_llm_batch.domain import wording
 from airflow_llm_batch.domain.errors import LLMBatchError
 from airflow_llm_batch.domain.replies import STATUSES
+from airflow_llm_batch.domain.wording import dollars
 from airflow_llm_batch.report import sample as sampling
-from airflow_llm_batch.report import wording
 from airflow_llm_batch.report.account import Account, own_closes
 from airflow_llm_batch.report.timeline import Timeline
 from airflow_llm_batch.store.files import write
-from airflow_llm_batch.store.records import Plan, Status, dollars
+from airflow_llm_batch.store.records import Plan, Status
 from airflow_llm_batch.store.runs import Run
 from airflow_llm_batch.store.store import Store
 

@@ -17,13 +17,14 @@ from airflow_llm_batch.backends.base import Backend, JobBackend
 from airflow_llm_batch.domain.connections import Connections
 from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError, StoreError, TransientError
 from airflow_llm_batch.domain.jobs import Capacity
+from airflow_llm_batch.domain.wording import dollars
 from airflow_llm_batch.outputs.parsing import Parser, parser
 from airflow_llm_batch.steps.costs import Tariff, total
 from airflow_llm_batch.steps.definition import Definition
 from airflow_llm_batch.steps.layout import result_layout
 from airflow_llm_batch.store.entries import Close
 from airflow_llm_batch.store.ledger import Shard
-from airflow_llm_batch.store.records import Selection, Status, dollars
+from airflow_llm_batch.store.records import Selection, Status
 from airflow_llm_batch.store.runs import Run
 from airflow_llm_batch.store.store import Store, split_address
 from airflow_llm_batch.warehouses.layout import Layout

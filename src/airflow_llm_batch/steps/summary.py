@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import msgspec
 import pyarrow as pa
 
+from airflow_llm_batch.domain.wording import counted, dollars
 from airflow_llm_batch.store import parquet
-from airflow_llm_batch.store.records import Totals, dollars
+from airflow_llm_batch.store.records import Totals
 from airflow_llm_batch.store.runs import Run
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ class Summary:
         repaired = f" {self.repaired:,} corpus values had characters replaced by U+FFFD." if self.repaired else ""
         return (
             f"{self.rows:,} rows{f': {counts}' if counts else ''}.{repaired}\n"
-            f"Sent {self.sent:,} requests ({self.jobs:,} jobs) and reused {self.reused:,} answers. "
+            f"Sent {counted(self.sent, 'request')} ({counted(self.jobs, 'job')}) "
+            f"and reused {counted(self.reused, 'answer')}. "
             f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out; cost {dollars(self.cost_usd)}.\n"
             f"Results: {self.results_uri}"
         )

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from airflow_llm_batch.domain.requests import Recipe
+from airflow_llm_batch.domain.wording import counted, dollars
 from airflow_llm_batch.store.ledger import AnswerFile
 
 
@@ -96,8 +97,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         lines = [
             f"{self.rows:,} rows ({self.skipped:,} skipped) make {self.requests:,} distinct requests: "
             f"{self.answered:,} already answered, {self.new:,} to send.",
-            f"{self.shards:,} shards, {self.jobs:,} jobs; about {self.input_tokens:,} tokens in and "
-            f"{self.output_tokens:,} out.",
+            f"{counted(self.shards, 'shard')}, {counted(self.jobs, 'job')}; "
+            f"about {self.input_tokens:,} tokens in and {self.output_tokens:,} out.",
             f"Expected cost {dollars(self.expected_cost_usd)}; worst case {dollars(self.worst_cost_usd)}.",
             *self.notes,
             *(f"--- prompt {number} ---\n{prompt}" for number, prompt in enumerate(self.prompts, 1)),
@@ -188,11 +189,3 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     state: Literal["running", "failed", "done"]
     at: datetime
     message: str = ""
-
-
-def dollars(amount: float | None) -> str:
-    if amount is None:
-        return "unknown"
-    return (
-        f"${amount:,.2f}" if amount == 0 or amount >= 0.1 else f"${amount:.4f}" if amount >= 1e-4 else "under $0.0001"
-    )

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from airflow_llm_batch.domain.errors import BudgetError, ConfigError, LLMBatchError, QualityError
+from airflow_llm_batch.domain.wording import dollars
 from airflow_llm_batch.steps.infer.situation import (
     Action,
     Ask,
@@ -24,7 +25,7 @@ from airflow_llm_batch.steps.infer.situation import (
     least_error_rate,
 )
 from airflow_llm_batch.store.entries import Close
-from airflow_llm_batch.store.records import Lot, dollars
+from airflow_llm_batch.store.records import Lot
 
 PILOT_ABOVE = 1_000
 PILOT_RECORDS = 20

@@ -12,6 +12,7 @@ from functools import cached_property
 from airflow_llm_batch.backends.base import Engine, JobBackend
 from airflow_llm_batch.domain.errors import BusyError, ConfigError, QualityError, TransientError, UnreachableError
 from airflow_llm_batch.domain.jobs import Target
+from airflow_llm_batch.domain.wording import dollars
 from airflow_llm_batch.steps.infer import situation as actions
 from airflow_llm_batch.steps.infer.decide import budget_error, decide, object_to
 from airflow_llm_batch.steps.infer.direct import Spell
@@ -26,7 +27,7 @@ from airflow_llm_batch.steps.infer.situation import Flight, Situation, Standing,
 from airflow_llm_batch.steps.session import Session
 from airflow_llm_batch.steps.threads import side_by_side
 from airflow_llm_batch.store.entries import Close, Open
-from airflow_llm_batch.store.records import Lot, dollars
+from airflow_llm_batch.store.records import Lot
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from datetime import datetime
 import msgspec
 
 from airflow_llm_batch.domain.jobs import JobStatus, Target
-from airflow_llm_batch.store.records import dollars
+from airflow_llm_batch.domain.wording import counted, dollars
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
         if self.jobs_running or self.jobs_queued or self.jobs_ended:
             parts.append(
                 f"jobs: {self.jobs_running} running, {self.jobs_queued} queued, {self.jobs_ended:,} ended, "
-                f"{self.shards_waiting:,} shards to go"
+                f"{counted(self.shards_waiting, 'shard')} to go"
             )
         return " | ".join([*parts, f"{self.failed + self.failing:,} failures", f"spent {dollars(self.cost_usd)}"])
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from airflow_llm_batch.domain.errors import LLMBatchError
 from airflow_llm_batch.domain.identity import encode
+from airflow_llm_batch.domain.wording import dollars
 from airflow_llm_batch.steps.costs import total, typical_output_tokens
 from airflow_llm_batch.steps.packer import shard_count
 from airflow_llm_batch.steps.session import Session
-from airflow_llm_batch.store.records import Plan, RunSpec, Scan, Totals, dollars
+from airflow_llm_batch.store.records import Plan, RunSpec, Scan, Totals
 
 _RUNS_REMEMBERED = 20
 

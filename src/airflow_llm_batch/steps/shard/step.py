@@ -10,6 +10,7 @@ from pathlib import Path
 
 from airflow_llm_batch.domain.connections import Connections
 from airflow_llm_batch.domain.errors import BudgetError, ConfigError
+from airflow_llm_batch.domain.wording import dollars
 from airflow_llm_batch.steps.definition import Definition
 from airflow_llm_batch.steps.session import Session
 from airflow_llm_batch.steps.shard.begin import begin
@@ -18,7 +19,7 @@ from airflow_llm_batch.steps.shard.scan import scan
 from airflow_llm_batch.steps.shard.select import select
 from airflow_llm_batch.steps.shard.spool import Spool
 from airflow_llm_batch.store.files import LocalFiles
-from airflow_llm_batch.store.records import Plan, dollars
+from airflow_llm_batch.store.records import Plan
 from airflow_llm_batch.warehouses import loading
 from airflow_llm_batch.warehouses.spec import Table
 
