@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.measure import call, measure, require, scratch, show, verdict
 from benchmarks.night import night
 from benchmarks.pipeline import DOCUMENT_BYTES
-from tests.support.machine import LOOPBACK_ONLY, free_port, program, side_environment, wait_for
+from tests.support.machine import free_port, program, side_environment, wait_for
 
 BUCKETS = ("ours", "llmbo")
 
@@ -56,8 +56,7 @@ def main() -> None:
     python = str(side_environment("llmbo", ["llmbo-bedrock==0.2.4", "pyarrow"]) / "bin/python")
     with scratch() as data, scratch() as own, scratch() as peer, seaweed(data) as url:
         (config := data / "aws-config").write_text("[default]\n")
-        profile = {"AWS_PROFILE": "default", "AWS_CONFIG_FILE": str(config)}
-        os.environ.update(LOOPBACK_ONLY | profile | {"AWS_ENDPOINT_URL": url})
+        os.environ.update(AWS_PROFILE="default", AWS_CONFIG_FILE=str(config), AWS_ENDPOINT_URL=url)
         sharded, finished = night(corpus, "s3://ours/store")
         pushed = measure("peers.llmbo_shard", corpus, "llmbo", peer, python=python)
         call("model.answer_files", "s3://llmbo/input/*.jsonl", [("/input/", "/output/job/")])
