@@ -14,9 +14,10 @@ import pytest
 from airflow_llm_batch import Corpus, Labels, LLMBatchError
 from airflow_llm_batch.backends import Price
 from airflow_llm_batch.backends.connections import DefaultConnections
+from airflow_llm_batch.domain import wording
 from airflow_llm_batch.domain.connections import AwsAccess
 from airflow_llm_batch.domain.replies import Reply
-from airflow_llm_batch.report import page, sample, timeline, wording
+from airflow_llm_batch.report import page, sample, timeline
 from airflow_llm_batch.report.page import Frame, Tab
 from airflow_llm_batch.steps.infer.loop import Inference
 from airflow_llm_batch.steps.shard.begin import begin
