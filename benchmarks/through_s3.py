@@ -3,9 +3,9 @@
 import argparse
 import os
 import subprocess
-import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import call, measure, require, scratch, show, verdict
@@ -25,21 +25,24 @@ def seaweed(folder: Path) -> Iterator[str]:
         "-master.peers=none", "-s3", "-s3.port.iceberg=0", "-volume.max=0", "-master.volumeSizeLimitMB=1024",
         "-volume.preStopSeconds=0", *(f"-{name}={port}" for name, port in ports.items()),
     ]  # fmt: skip
-    url = f"http://127.0.0.1:{ports['s3.port']}"
-
-    def make(bucket: str) -> bool:
-        try:
-            return urllib.request.urlopen(urllib.request.Request(f"{url}/{bucket}", method="PUT")).status == 200
-        except OSError:
-            return False
-
     with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server:
         try:
-            for bucket in BUCKETS:
-                wait_for(lambda bucket=bucket: make(bucket), "SeaweedFS")
-            yield url
+            yield f"http://127.0.0.1:{ports['s3.port']}"
         finally:
             server.kill()
+
+
+def make_buckets() -> None:
+    import boto3
+    from botocore.exceptions import EndpointConnectionError
+
+    def make(bucket: str) -> bool:
+        with suppress(EndpointConnectionError):
+            return bool(boto3.client("s3").create_bucket(Bucket=bucket))
+        return False
+
+    for bucket in BUCKETS:
+        wait_for(partial(make, bucket), "SeaweedFS")
 
 
 def download(source: str, target: str) -> None:
@@ -57,6 +60,7 @@ def main() -> None:
     with scratch() as data, scratch() as own, scratch() as peer, seaweed(data) as url:
         (config := data / "aws-config").write_text("[default]\n")
         os.environ.update(AWS_PROFILE="default", AWS_CONFIG_FILE=str(config), AWS_ENDPOINT_URL=url)
+        call("through_s3.make_buckets")
         sharded, finished = night(corpus, "s3://ours/store")
         pushed = measure("peers.llmbo_shard", corpus, "llmbo", peer, python=python)
         call("model.answer_files", "s3://llmbo/input/*.jsonl", [("/input/", "/output/job/")])
