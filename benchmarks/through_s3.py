@@ -43,6 +43,8 @@ def make_buckets() -> None:
 
     for bucket in BUCKETS:
         wait_for(partial(make, bucket), "SeaweedFS")
+        # The first write waits seconds for the server to make its volumes.
+        boto3.client("s3").put_object(Bucket=bucket, Key="warm", Body=b"up")
 
 
 def download(source: str, target: str) -> None:

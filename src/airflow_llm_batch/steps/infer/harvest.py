@@ -14,7 +14,6 @@ from airflow_llm_batch.domain.jobs import JobStatus
 from airflow_llm_batch.domain.replies import Reply
 from airflow_llm_batch.outputs.parsing import Parser
 from airflow_llm_batch.steps.infer.counting import Count
-from airflow_llm_batch.steps.threads import ahead
 from airflow_llm_batch.store import answers, shards
 from airflow_llm_batch.store.entries import Close, Open
 from airflow_llm_batch.store.store import Store
@@ -47,7 +46,7 @@ def harvest(
         nonlocal returned
         output = jobs.harvest(job, store.shard_uri(opened.shard), shards.shard_files(manifest))
         # A rejected job wrote nothing, and its output folder may be just what cannot be read.
-        for replies in ahead(output) if status.phase != "rejected" or status.processed else ():
+        for replies in output if status.phase != "rejected" or status.processed else ():
             numbers = replies["record"].to_numpy()
             positions = order[np.searchsorted(records, numbers, sorter=order).clip(max=len(records) - 1)]
             ours = records[positions] == numbers

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from airflow_llm_batch.domain.columns import REQUESTS
-from airflow_llm_batch.domain.errors import LLMBatchError
+from airflow_llm_batch.domain.errors import ConfigError, LLMBatchError
 from airflow_llm_batch.steps.session import Session
 from airflow_llm_batch.steps.shard.spool import Spool
 from airflow_llm_batch.steps.staging import Lines, stage
@@ -44,6 +44,11 @@ def _new_lines(session: Session, worker: int, scan: Scan, spool: Spool) -> Itera
             offset += len(batch)
             if len(chosen):
                 picked = batch if len(chosen) == len(batch) else batch.take(chosen)
+                if picked["text"].null_count:
+                    raise ConfigError(
+                        "While this run read the corpus, another replaced some of its answers with cut-off ones. "
+                        "Start a new run (clear the whole task group)."
+                    )
                 zeros = np.zeros(len(chosen), np.int32)
                 requests = pa.record_batch(
                     {"id": picked["id"], "record": records, "tries": zeros, "file_records": zeros}

@@ -18,6 +18,7 @@ from airflow_llm_batch.domain.identity import encode
 from airflow_llm_batch.steps.session import Session
 from airflow_llm_batch.steps.shard import spool as spooling
 from airflow_llm_batch.steps.shard.requests import RequestMaker, Requests
+from airflow_llm_batch.steps.shard.settled import Settled
 from airflow_llm_batch.steps.shard.spool import Spool
 from airflow_llm_batch.steps.threads import Background, ahead
 from airflow_llm_batch.store import parquet, rows
@@ -42,12 +43,13 @@ def scan(session: Session, worker: int, spool: Spool | None) -> Scan:
     maker = RequestMaker(session)
     pieces = _share(found.pieces, worker, 1 if corpus.limit is not None else session.spec.workers)
     chunks = read(corpus, found, pieces, maker.template.fields, session.connections)
+    settled = Settled(session, sum(piece.size for piece in pieces) if spool and corpus.limit is None else 0)
 
     skipped = repaired = count = 0
     columns: set[str] = set()
     prompts: list[str] = []
     logged = time.monotonic()
-    with _Writer(run, f"{worker}-{secrets.token_hex(4)}", spool) as writer, Background() as background:
+    with _Writer(run, f"{worker}-{secrets.token_hex(4)}", spool, settled) as writer, Background() as background:
         for chunk, requests in ahead((chunk, maker.make(chunk)) for chunk in chunks):
             _refuse_null_keys(chunk, session.spec.key)
             background.do(writer.add, chunk, requests, maker.ids.many(requests.text, requests.documents))
@@ -100,9 +102,9 @@ def _samples(maker: RequestMaker, requests: Requests, count: int) -> list[str]:
 class _Writer(ExitStack):
     """Rows files, each with a spool file of the same name and length, and one rejects file."""
 
-    def __init__(self, run: Run, name: str, spool: Spool | None) -> None:
+    def __init__(self, run: Run, name: str, spool: Spool | None, settled: Settled) -> None:
         super().__init__()
-        self._run, self._name, self._spool = run, name, spool
+        self._run, self._name, self._spool, self._settled = run, name, spool, settled
         self._current = self.enter_context(ExitStack())
         self._schema: pa.Schema | None = None
         self._bytes = 0
@@ -120,7 +122,8 @@ class _Writer(ExitStack):
         if schema != self._schema or self.files[-1].rows >= _FILE_ROWS or self._bytes >= _FILE_BYTES:
             self._next_file(schema)
         self._rows.write_table(table)
-        spooled = pa.record_batch([ids, requests.size, requests.text, requests.documents], spooling.SCHEMA)
+        texts = (self._settled.without(ids, column) for column in (requests.text, requests.documents))
+        spooled = pa.record_batch([ids, requests.size, *texts], spooling.SCHEMA)
         if self._spool:
             self._requests.write_batch(spooled)
         self.files[-1] = RowsFile(self.files[-1].name, self.files[-1].rows + len(table))

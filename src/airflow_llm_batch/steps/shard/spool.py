@@ -1,4 +1,7 @@
-"""Rendered requests, kept between `scan` and `pack` so that the corpus is read once."""
+"""Rendered requests, kept between `scan` and `pack` so that the corpus is read once.
+
+There is an entry for every row. Its text is null if the row makes no request, or one that is `Settled`.
+"""
 
 from __future__ import annotations
 
