@@ -53,8 +53,8 @@ def test_public_data_is_bought_once_under_faults_and_30_new_rows_buy_30(home, si
         problems = [json.loads(line)["question"] for line in file]
     assert (len(texts), len(problems)) == (3080, 1319)
     simulator.answer, simulator.quotas, simulator.job_polls = solver, Quotas(jobs=3), 3
-    mishaps = [Fate.partial(150), Fate.expired(), Fate()]
-    simulator.faults.next_jobs(*mishaps * 6)
+    for store in ("banking", "gsm8k"):
+        simulator.faults.next_jobs(*[Fate.partial(150), Fate.expired(), Fate()] * 2, path=f"s3://lake/{store}/")
     simulator.faults.throttle(times=2, through_retries=True)
     simulator.faults.throttle("GetModelInvocationJob", times=3)
     simulator.faults.fail_records(lambda text: zlib.crc32(text.encode()) % 50 == 0, code=429, times=1)

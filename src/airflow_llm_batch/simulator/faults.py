@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -138,14 +138,14 @@ class Faults:
             """How many listings leave out each new job."""
             self.share_done_at_stop = 0.5
             """The share of its records that a running Bedrock job has answered when a caller stops it."""
-            self._fates: deque[Fate] = deque()
+            self._fates: list[tuple[str, Fate]] = []
             self._calls: list[_CallRule] = []
             self._records: list[_RecordRule] = []
             self._expired_keys: set[str] = set()
 
-    def next_jobs(self, *fates: Fate) -> None:
-        """Give the next jobs these fates, in order of creation."""
-        self._fates.extend(fates)
+    def next_jobs(self, *fates: Fate, path: str = "") -> None:
+        """Give the next jobs these fates, in order of creation. With a `path`, only jobs whose request names it."""
+        self._fates.extend((path, fate) for fate in fates)
 
     def fail_records(
         self, when: Callable[[str], object], *, code: int = 400, message: str = "Bad record", times: int | None = None
@@ -200,9 +200,10 @@ class Faults:
                 raise ConfigError(f"The simulator has no operation or service {name!r}.{suggest(name, _OPERATIONS)}")
         self._calls.append(_CallRule(operations, effect, _count(times), through_retries, path))
 
-    def take_fate(self) -> Fate:
+    def take_fate(self, request: str) -> Fate:
         with self._lock:
-            return self._fates.popleft() if self._fates else self.every_job
+            place = next((place for place, (path, _) in enumerate(self._fates) if path in request), None)
+            return self.every_job if place is None else self._fates.pop(place)[1]
 
     def admit(self, call: Call, operation: str) -> bool:
         """Raise the error that this call is due, or return whether its reply may be delivered."""

@@ -62,7 +62,7 @@ class World:
     def launch(self, job: Job, script: Script) -> Life:
         with self.lock:
             life = self._add(job)
-            life.fate = self.controls.faults.take_fate()
+            life.fate = self.controls.faults.take_fate(str(job.request))
             self.peak_jobs = max(self.peak_jobs, sum(not other.job.ended for other in self.lives))
             self._save(job)
         self.run(life, script)
