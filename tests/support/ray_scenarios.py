@@ -18,7 +18,7 @@ from ray import serve
 from airflow_llm_batch import Batch, Corpus, Limits
 from airflow_llm_batch.backends import RayServe
 from airflow_llm_batch.domain.errors import ConfigError, TransientError
-from tests.support.machine import free_port, wait_for
+from tests.support.machine import free_port, is_listening, wait_for
 from tests.support.ray_isolation import is_isolated, ray_cluster
 
 
@@ -180,6 +180,7 @@ class TestFromAfar:
     @classmethod
     def cluster(cls):
         with ray_cluster(2, ray_client_server_port=(port := free_port())) as cluster:
+            wait_for(lambda: is_listening(port), "Ray's client server, which starts after its node")
             cluster.client_address = f"ray://127.0.0.1:{port}"
             yield cluster
 
