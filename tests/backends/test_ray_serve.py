@@ -1,5 +1,7 @@
 import json
+import socket
 import sys
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from airflow_llm_batch.backends import RayServe
 from airflow_llm_batch.backends.connections import DefaultConnections
 from airflow_llm_batch.backends.ray_serve.handlers import HandlerEngine
-from airflow_llm_batch.domain.errors import ConfigError
+from airflow_llm_batch.domain.errors import ConfigError, TransientError
 from airflow_llm_batch.domain.requests import OutputSpec, Recipe, Request
 from tests.support.machine import free_port
 from tests.support.ray_isolation import cache_model, pytest_isolated, run_isolated
@@ -47,6 +49,20 @@ def test_the_doctor_names_a_cluster_that_is_down():
     backend = RayServe("m", application="theirs", address=f"ray://127.0.0.1:{free_port()}")
     model, cluster = backend._diagnose(DefaultConnections(), "")
     assert (model.result, cluster.result) == ("ok", "failed")
+
+
+def test_a_session_that_the_cluster_aborts_is_tried_again_but_not_for_ever():
+    from airflow_llm_batch.backends.ray_serve.cluster import connected
+
+    aborted = ConnectionAbortedError("Starting Ray client server failed")
+    with socket.create_server(("127.0.0.1", 0)) as head, mock.patch("ray.shutdown"), mock.patch("ray.init") as init:
+        address = f"ray://127.0.0.1:{head.getsockname()[1]}"
+        init.side_effect = [aborted, aborted, None]
+        with connected(address, may_start=False):
+            assert init.call_count == 3
+        init.side_effect = aborted
+        with pytest.raises(TransientError, match=r"in 4 tries.*server failed"), connected(address, may_start=False):
+            pass
 
 
 def test_one_bad_input_fails_alone():

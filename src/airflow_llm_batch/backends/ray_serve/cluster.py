@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_HANDSHAKES = 4
 _NOTICE_SECONDS = 30
 _POLL_SECONDS = 0.2
 _INSTALL = "Each node needs this package and the model's own: add them to its image, or to runtime_env=. "
@@ -104,13 +105,29 @@ def _connect(address: str) -> None:
         return
     try:
         require_listening(address)
-        ray.init(address, **_QUIET)
+        _join(address)
     except AuthenticationError as error:
         raise ConfigError(f"The Ray cluster at {address!r} refused this process: {error}") from error
     except OSError as error:
         raise no_cluster(address, error) from error
     except (RuntimeError, ValueError) as error:
         raise ConfigError(f"The Ray cluster at {address!r} cannot be used: {error}") from error
+
+
+def _join(address: str) -> None:
+    """The process that a cluster forks for each `ray://` client sometimes dies at once (ray-project/ray#63202)."""
+    for attempt in range(1, _HANDSHAKES + 1):
+        try:
+            ray.init(address, **_QUIET)
+        except ConnectionAbortedError as error:
+            if attempt == _HANDSHAKES:
+                raise TransientError(
+                    f"The Ray cluster at {address!r} could not start a session in {attempt} tries. See "
+                    f"ray_client_server.err in its head node's logs, and run again. {error}"
+                ) from error
+            log.warning("The Ray cluster at %s could not start a session. Trying again.", address)
+        else:
+            return
 
 
 def _require_same_cluster(address: str | None) -> None:
