@@ -17,6 +17,7 @@ import ray
 from ray import cloudpickle, serve
 from ray.exceptions import AuthenticationError, RayError
 from ray.serve.exceptions import RayServeException
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from airflow_llm_batch.backends.ray_serve.addresses import no_cluster, require_listening
 from airflow_llm_batch.backends.ray_serve.replica import LEASES, Replica, rows_per_request
@@ -103,31 +104,27 @@ def _connect(address: str) -> None:
         # Looking for a TPU can query the cloud's metadata service.
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)
         return
+    # The process that a cluster forks for each `ray://` client sometimes dies at once (ray-project/ray#63202).
+    retrying = Retrying(
+        retry=retry_if_exception_type(ConnectionAbortedError),
+        stop=stop_after_attempt(_HANDSHAKES),
+        before_sleep=lambda _: log.warning("The Ray cluster at %s could not start a session. Trying again.", address),
+        reraise=True,
+    )
     try:
         require_listening(address)
-        _join(address)
+        retrying(ray.init, address, **_QUIET)
+    except ConnectionAbortedError as error:
+        raise TransientError(
+            f"The Ray cluster at {address!r} could not start a session in {_HANDSHAKES} tries. See "
+            f"ray_client_server.err in its head node's logs, and run again. {error}"
+        ) from error
     except AuthenticationError as error:
         raise ConfigError(f"The Ray cluster at {address!r} refused this process: {error}") from error
     except OSError as error:
         raise no_cluster(address, error) from error
     except (RuntimeError, ValueError) as error:
         raise ConfigError(f"The Ray cluster at {address!r} cannot be used: {error}") from error
-
-
-def _join(address: str) -> None:
-    """The process that a cluster forks for each `ray://` client sometimes dies at once (ray-project/ray#63202)."""
-    for attempt in range(1, _HANDSHAKES + 1):
-        try:
-            ray.init(address, **_QUIET)
-        except ConnectionAbortedError as error:
-            if attempt == _HANDSHAKES:
-                raise TransientError(
-                    f"The Ray cluster at {address!r} could not start a session in {attempt} tries. See "
-                    f"ray_client_server.err in its head node's logs, and run again. {error}"
-                ) from error
-            log.warning("The Ray cluster at %s could not start a session. Trying again.", address)
-        else:
-            return
 
 
 def _require_same_cluster(address: str | None) -> None:
